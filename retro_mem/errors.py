@@ -1,0 +1,29 @@
+"""Errors that a user can put right. Each message says what was found and what to do."""
+
+
+class RetroMemError(Exception):
+    """Base of every error that retro-mem raises on purpose."""
+
+
+class InvalidInput(RetroMemError, ValueError):
+    """An argument, a text or a file cannot be used."""
+
+
+class UnknownDocument(RetroMemError, LookupError):
+    """The store has no document with that id."""
+
+
+class StoreError(RetroMemError):
+    """A store is missing, damaged, closed or from a later release."""
+
+
+class NoSpace(StoreError):
+    """The job does not fit on the disk."""
+
+
+class ModelError(RetroMemError):
+    """A model cannot be loaded, or has a design that retro-mem cannot run correctly."""
+
+
+class ModelMismatch(ModelError):
+    """The store was built with another model."""

@@ -1,0 +1,199 @@
+"""The contract that every index keeps."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from retro_mem.errors import InvalidInput
+from retro_mem.indexers.inputs import as_count, as_ids, as_vectors, like
+from retro_mem.indexers.log import KeyLog
+from retro_mem.indexers.scan import scan
+from retro_mem.kernels.codes import unit_rows
+from retro_mem.kernels.jit import Array
+from retro_mem.storage.arrays import ArrayFolder, GrowingArray
+from retro_mem.storage.catalog import Table
+
+METRICS = ("ip", "l2", "cosine")
+MAX_DIM = 16_384
+MAX_K = 1 << 20
+MAX_KEYS = (1 << 31) - 1
+
+
+class Neighbors(NamedTuple):
+    """scores and ids [Q, k], best first. Unfilled places hold -inf and -1."""
+
+    scores: Any
+    ids: Any
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The recall that `tune` measured on the sample, and whether that meets the target."""
+
+    recall: float
+    reached: bool
+
+
+class Index(ABC):
+    """Keys with ids, and the search for those that score highest against a query.
+
+    A score is the inner product ("ip"), the cosine ("cosine") or minus the squared distance ("l2"), so higher is
+    always better. Scores are exact in float32; an approximate index may only miss a neighbor.
+    NumPy or torch goes in, and the same comes out. A refused batch changes nothing.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(self, dim: int, metric: str = "ip") -> None:
+        if metric not in METRICS:
+            raise InvalidInput(f"Unknown metric {metric!r}. Use one of {', '.join(METRICS)}.")
+        self.dim, self.metric = as_count(dim, "dim", MAX_DIM), metric
+        self._folder = ArrayFolder()
+        self._log = KeyLog(self.dim, self._folder)
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._log)
+
+    def add(self, keys: Any, ids: Any = None) -> Any:
+        """Adds keys [N, dim] and returns their ids, which count on from the highest yet unless given.
+
+        An id that is already there gets the new key. One id twice in a batch is refused.
+        """
+        vectors = self._vectors(keys, "keys")
+        with self._lock:
+            numbers = np.arange(len(vectors)) + self._log.next_id if ids is None else _new_ids(ids, len(vectors))
+            self.extend([(vectors, numbers)])
+        return like(keys, numbers)
+
+    def remove(self, ids: Any) -> int:
+        """Returns how many keys were removed. Ids that are not there are ignored."""
+        with self._lock:
+            rows = self._rows(ids)
+            if len(rows):
+                self._log.kill(rows)
+                self._changed(added=rows[:0], removed=rows)
+        return len(rows)
+
+    def get(self, ids: Any) -> Any:
+        """The keys [N, dim] of some ids: of unit length under "cosine", else as they were added."""
+        numbers = as_ids(ids)
+        with self._lock:
+            rows = self._log.find(numbers)
+            if (rows < 0).any():
+                raise KeyError(f"The index has no id {numbers[rows.argmin()]}.")
+            return like(ids, self._log.keys.data[rows])
+
+    def search(self, queries: Any, k: int, *, ids: Any = None) -> Neighbors:
+        """The best k keys for each of queries [Q, dim], among `ids` if given. All k come back if k keys match."""
+        vectors, k = self._vectors(queries, "queries"), as_count(k, "k", MAX_K)
+        with self._lock:
+            scores, found = self._search(vectors, k, None if ids is None else self._rows(ids))
+        return Neighbors(like(queries, scores), like(queries, found))
+
+    def tune(self, queries: Any, k: int = 32, recall: float = 0.9) -> Tuning:
+        """Adapts to sample queries, and from now on keeps to the fastest setting that finds `recall` of the best k."""
+        vectors, k = self._vectors(queries, "queries"), as_count(k, "k", MAX_K)
+        if not 0 < recall <= 1 or not len(vectors):
+            raise InvalidInput(f"tune needs queries and a recall in (0, 1], not {len(vectors)} and {recall}.")
+        with self._lock:
+            measured = self._tune(vectors, k, recall)
+        return Tuning(measured, measured >= recall)
+
+    # For a store, which keeps its indexes in its own folder and catalog.
+
+    def extend(self, batches: Iterable[tuple[Array, Array]]) -> None:
+        """Logs checked keys and ids a batch at a time, then indexes them in one go."""
+        first, replaced = len(self._log.ids), [np.empty(0, np.int32)]
+        for keys, ids in batches:
+            if len(self._log.ids) + len(keys) > MAX_KEYS:
+                raise InvalidInput(f"An index holds at most {MAX_KEYS:,} keys.")
+            if len(keys):
+                rows = self._log.find(ids)
+                self._log.append(keys, ids)
+                if rows.max() >= 0:
+                    replaced.append(rows[rows >= 0])
+                    self._log.kill(replaced[-1])
+        if len(self._log.ids) > first:
+            self._changed(np.arange(first, len(self._log.ids), dtype=np.int32), np.concatenate(replaced))
+
+    def move_to(self, folder: ArrayFolder) -> Self:
+        """Has a new index keep its arrays in `folder`."""
+        self._folder, self._log = folder, KeyLog(self.dim, folder)
+        self._rebuild()
+        return self
+
+    def commit(self, table: Table, folder: ArrayFolder) -> None:
+        """Makes the arrays durable in `folder`, and records in `table` all that `restore` needs."""
+        state = {"kind": self.kind, "dim": self.dim, "metric": self.metric, "options": self._options()}
+        table.put_json(b"state", {**state, "log": self._log.save(folder), "derived": self._save(table, folder)})
+
+    @classmethod
+    def restore(cls, table: Table, folder: ArrayFolder) -> Self:
+        """Maps a committed index. Nothing is rebuilt."""
+        state = table.get_json(b"state")
+        index = cls(state["dim"], state["metric"], **state["options"])
+        index._folder, index._log = folder, KeyLog(index.dim, folder, state["log"])
+        index._open(table, state["derived"])
+        return index
+
+    def arrays(self) -> list[GrowingArray]:
+        return list(self._log.arrays.values())
+
+    # What a back end supplies. It speaks of keys by their rows in the log.
+
+    @abstractmethod
+    def _search(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]: ...
+
+    def _update(self, added: Array, removed: Array) -> None:  # noqa: B027
+        """Follows a change that the log has already had."""
+
+    def _rebuild(self) -> None:  # noqa: B027
+        """Derives everything afresh from the log."""
+
+    def _tune(self, queries: Array, k: int, recall: float) -> float:
+        return 1.0
+
+    def _options(self) -> dict[str, Any]:
+        return {}
+
+    def _save(self, table: Table, folder: ArrayFolder) -> dict[str, Any]:
+        return {}
+
+    def _open(self, table: Table, state: dict[str, Any]) -> None:  # noqa: B027
+        """The inverse of `_save`."""
+
+    def _changed(self, added: Array, removed: Array) -> None:
+        if self._log.mostly_dead:  # the work is then less than what was removed since the last time
+            self._log = self._log.compacted()
+            self._rebuild()
+        else:
+            self._update(added, removed)
+
+    def _scan(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
+        return scan(self._log, queries, self._log.live_rows() if rows is None else rows, k, self.metric == "l2")
+
+    def _rows(self, ids: Any) -> Array:
+        rows = np.sort(self._log.find(as_ids(ids)))
+        return rows[np.diff(rows, prepend=-1) > 0]
+
+    def _vectors(self, values: Any, what: str) -> Array:
+        vectors = as_vectors(values, self.dim, what)
+        return unit_rows(vectors) if self.metric == "cosine" else vectors
+
+
+def _new_ids(ids: Any, count: int) -> Array:
+    numbers = as_ids(ids)
+    if len(numbers) != count:
+        raise InvalidInput(f"Got {len(numbers)} ids for {count} keys.")
+    if count and numbers.min() < 0:
+        raise InvalidInput(f"Row {numbers.argmin()} has the id {numbers.min()}. Ids run from 0 to 2^63 - 1.")
+    order = np.argsort(numbers, kind="stable")
+    repeats = order[1:][np.diff(numbers[order]) == 0]
+    if len(repeats):
+        raise InvalidInput(f"Row {repeats.min()} repeats the id {numbers[repeats.min()]}. Give each key its own.")
+    return numbers

@@ -1,0 +1,114 @@
+"""Where the tree's entries are kept: copy-on-write pages under a table of nodes."""
+
+from typing import Any
+
+import numpy as np
+
+from retro_mem.kernels.codes import FIELDS, REFERENCE
+from retro_mem.kernels.jit import Array
+from retro_mem.kernels.simd import LANES
+from retro_mem.kernels.tree import COUNT, LEVEL, PAGE, read_entries, write_entries
+from retro_mem.storage.arrays import ArrayFolder, GrowingArray
+from retro_mem.storage.catalog import Table
+
+NONE = -1
+
+
+class Nodes:
+    """Each node has one page. An entry that was committed is never overwritten: the page is copied first.
+
+    Appending needs no copy, since a reader stops at the count that it loaded.
+    """
+
+    def __init__(self, code_dim: int, capacity: int, folder: ArrayFolder, saved: Any = None) -> None:
+        shape = (capacity // LANES, code_dim // 4 + FIELDS, LANES)
+        self.capacity = capacity
+        self.pages = folder.open(saved, np.int32, shape) if saved else folder.new("pages", np.int32, shape)
+        self._table = GrowingArray(np.int32, (4,))
+        self._committed = GrowingArray(np.bool_)
+        self._free_pages: list[int] = []
+        self._free_nodes: list[int] = []
+
+    @property
+    def table(self) -> Array:
+        return self._table.data
+
+    def at_level(self, level: int) -> Array:
+        return np.flatnonzero(self.table[:, LEVEL] == level)
+
+    def create(self, count: int, level: int) -> Array:
+        nodes = _take(self._free_nodes, self._table, count)
+        self.table[nodes] = 0, 0, NONE, level
+        self.table[nodes, PAGE] = self._new_pages(count)
+        return nodes
+
+    def destroy(self, nodes: Array) -> None:
+        pages = self.table[nodes, PAGE]
+        self._free_pages += pages[~self._committed.data[pages]].tolist()
+        self._free_nodes += nodes.tolist()
+        self.table[nodes] = 0, 0, NONE, NONE
+
+    def read(self, nodes: Array) -> tuple[Array, Array]:
+        """The entries of some nodes, one node after another, and where each node's end."""
+        ends = np.cumsum(self.table[nodes, COUNT], dtype=np.int64)
+        return read_entries(self.pages.data, self.table[nodes]), ends
+
+    def references(self, nodes: Array) -> Array:
+        """What each slot refers to [N, capacity], or NONE past a node's count."""
+        references = self.pages.data[self.table[nodes, PAGE], :, REFERENCE].reshape(len(nodes), self.capacity)
+        return np.where(np.arange(self.capacity) < self.table[nodes, COUNT, None], references, NONE)
+
+    def entries_at(self, owners: Array, slots: Array) -> Array:
+        return np.ascontiguousarray(self.pages.data[self.table[owners, PAGE], slots // LANES, :, slots % LANES])
+
+    def append(self, entries: Array, owners: Array) -> None:
+        """Adds each entry to its owner, which must have room."""
+        write_entries(self.pages.data, self.table, entries, owners.astype(np.int64))
+
+    def clear(self, nodes: Array) -> None:
+        self._make_writable(nodes, copy=False)
+        self.table[nodes, COUNT] = 0
+
+    def overwrite(self, entries: Array, owners: Array, slots: Array) -> None:
+        self._make_writable(np.unique(owners), copy=True)
+        self.pages.data[self.table[owners, PAGE], slots // LANES, :, slots % LANES] = entries
+
+    def save(self, table: Table, folder: ArrayFolder) -> Any:
+        table.put_large("nodes", self.table.tobytes())
+        saved = folder.save("pages", self.pages)
+        if self.pages.path is not None and self.pages.path.parent == folder.path:
+            self._mark_committed()
+        return saved
+
+    def load(self, table: Table) -> None:
+        self._table.append(np.frombuffer(table.get_large("nodes"), np.int32).reshape(-1, 4))
+        self._committed.extend(len(self.pages))
+        self._free_nodes = self.at_level(NONE).tolist()
+        self._mark_committed()
+
+    def _mark_committed(self) -> None:
+        committed = self._committed.data
+        committed[:] = False
+        committed[self.table[self.table[:, LEVEL] != NONE, PAGE]] = True
+        self._free_pages = np.flatnonzero(~committed).tolist()
+
+    def _new_pages(self, count: int) -> Array:
+        pages = _take(self._free_pages, self.pages, count)
+        self._committed.extend(len(self.pages) - len(self._committed))[:] = False
+        return pages
+
+    def _make_writable(self, nodes: Array, copy: bool) -> None:
+        nodes = nodes[self._committed.data[self.table[nodes, PAGE]]]
+        if len(nodes):
+            pages = self._new_pages(len(nodes))
+            if copy:
+                self.pages.data[pages] = self.pages.data[self.table[nodes, PAGE]]
+            self.table[nodes, PAGE] = pages
+
+
+def _take(free: list[int], array: GrowingArray, count: int) -> Array:
+    """Rows of `array` to use: free ones first, then new ones."""
+    rows = [free.pop() for _ in range(min(count, len(free)))]
+    first = len(array)
+    array.extend(count - len(rows))
+    return np.array([*rows, *range(first, len(array))], np.int64)

@@ -1,0 +1,1 @@
+"""Numba kernels. `reference` states what they compute in plain PyTorch."""

@@ -1,0 +1,159 @@
+"""Vectors as int8 entries, and the arithmetic that tree upkeep does on them.
+
+An entry is a row of int32 words: the code, four dimensions to a word as bytes offset by 128, then the fields below.
+"""
+
+import numpy as np
+
+from retro_mem.kernels.jit import Array, inner, kernel, summing
+from retro_mem.kernels.simd import LANES, floats, load, store
+
+FIELDS = 4
+SCALE = -4  # float32: a dimension's value is SCALE * (byte - 128)
+SEARCH = -3  # float32: added, times the query's weight, to a search score
+ROUTE = -2  # float32: added to an insert's score
+REFERENCE = -1  # int32: a row of the key log in a leaf, a child node above
+
+_SPLIT_ROUNDS = 6
+
+
+@inner
+def project(vectors: Array, start: int, stop: int, centre: Array, matrix: Array, out: Array) -> None:
+    """out[: stop - start] = (vectors[start:stop] - centre) @ matrix. The matrix's width is a multiple of LANES."""
+    dim, width = matrix.shape
+    for first in range(start, stop, 4):
+        # Four rows share each load of the matrix. Past the end, the last row stands in.
+        a, b, c, d = first, min(first + 1, stop - 1), min(first + 2, stop - 1), min(first + 3, stop - 1)
+        for column in range(0, width, LANES):
+            sum_a = sum_b = sum_c = sum_d = floats(0)
+            for i in range(dim):
+                weights, middle = load(matrix, i * width + column), centre[i]
+                sum_a = sum_a + weights * floats(vectors[a, i] - middle)
+                sum_b = sum_b + weights * floats(vectors[b, i] - middle)
+                sum_c = sum_c + weights * floats(vectors[c, i] - middle)
+                sum_d = sum_d + weights * floats(vectors[d, i] - middle)
+            store(out, (a - start) * width + column, sum_a)
+            store(out, (b - start) * width + column, sum_b)
+            store(out, (c - start) * width + column, sum_c)
+            store(out, (d - start) * width + column, sum_d)
+
+
+@summing
+def square_distance(a: Array, b: Array) -> float:
+    total = np.float32(0)
+    for i in range(len(a)):
+        total += (a[i] - b[i]) ** 2
+    return total  # type: ignore[return-value]
+
+
+@kernel
+def encode(points: Array) -> Array:
+    """Entries for points [N, D]. ROUTE is -|x|²/2 of the decoded point; SEARCH and REFERENCE are 0."""
+    count, dim = points.shape
+    entries = np.zeros((count, dim // 4 + FIELDS), np.int32)
+    codes, fields = entries.view(np.uint8), entries.view(np.float32)
+    for n in range(count):
+        peak = np.float32(1e-30)
+        for i in range(dim):
+            peak = max(peak, abs(points[n, i]))
+        inverse, energy = np.float32(127) / peak, 0
+        for i in range(dim):
+            code = np.int32(np.rint(points[n, i] * inverse))
+            codes[n, i] = code + 128
+            energy += code * code  # type: ignore[assignment]
+        fields[n, SCALE] = peak / 127
+        fields[n, ROUTE] = -0.5 * energy * (peak / 127) ** 2
+    return entries
+
+
+@kernel
+def decode(entries: Array) -> Array:
+    codes, fields = entries.view(np.uint8), entries.view(np.float32)
+    points = np.empty((len(entries), 4 * (entries.shape[1] - FIELDS)), np.float32)
+    for n in range(len(points)):
+        scale = fields[n, SCALE]
+        for i in range(points.shape[1]):
+            points[n, i] = scale * (np.float32(codes[n, i]) - np.float32(128))
+    return points
+
+
+@inner
+def _mean(points: Array, members: Array, out: Array) -> None:
+    out[:] = 0
+    for member in members:
+        for i in range(len(out)):
+            out[i] += points[member, i]
+    for i in range(len(out)):
+        out[i] /= max(1, len(members))
+
+
+@kernel
+def summarize(points: Array, ends: Array) -> tuple[Array, Array]:
+    """The mean, and the mean squared distance from it, of each run of points. Run g stops at ends[g]."""
+    means, variances = np.empty((len(ends), points.shape[1]), np.float32), np.zeros(len(ends), np.float32)
+    everyone, start = np.arange(len(points)), 0
+    for g, stop in enumerate(ends):
+        _mean(points, everyone[start:stop], means[g])
+        for n in range(start, stop):
+            variances[g] += square_distance(points[n], means[g]) / (stop - start)
+        start = stop
+    return means, variances
+
+
+@kernel
+def _bisect(points: Array, members: Array) -> int:
+    """Reorders `members` into two clusters by 2-means, each at least a quarter. Returns the size of the first."""
+    count = len(members)
+    a, b = np.empty(points.shape[1], np.float32), np.empty(points.shape[1], np.float32)
+    leaning, cut = np.empty(count, np.float32), count // 2
+    for _ in range(_SPLIT_ROUNDS):
+        _mean(points, members[:cut], a)
+        _mean(points, members[cut:], b)
+        cut = 0
+        for n in range(count):
+            leaning[n] = square_distance(points[members[n]], a) - square_distance(points[members[n]], b)
+            cut += leaning[n] < 0
+        for n, member in enumerate(members[np.argsort(leaning, kind="mergesort")]):
+            members[n] = member
+        least = max(1, count // 4)
+        cut = min(max(cut, least), count - least) if leaning.min() < leaning.max() else count // 2
+    return cut
+
+
+@kernel
+def split(points: Array, ends: Array, capacity: int) -> tuple[Array, Array]:
+    """Cuts each run of points into clusters of at most `capacity`. Returns the new order, and the new runs' ends."""
+    order, cuts, start = np.arange(len(points)), np.empty(len(points), np.int64), 0
+    stops, depth, made = np.empty(len(points), np.int64), 0, 0
+    for end in ends:
+        stops[0], depth = end, 1
+        while depth:
+            stop = stops[depth - 1]
+            if stop - start > capacity:
+                stops[depth] = start + _bisect(points, order[start:stop])
+                depth += 1
+            else:
+                cuts[made] = start = stop
+                made, depth = made + 1, depth - 1
+    return order, cuts[:made]
+
+
+@kernel
+def unit_rows(vectors: Array) -> Array:
+    """Each row at unit length. A zero row stays zero."""
+    units, origin = np.empty_like(vectors), np.zeros(vectors.shape[1], np.float32)
+    for n in range(len(vectors)):
+        energy = np.float64(square_distance(vectors[n], origin))
+        if energy < 1e-30:  # the squares underflowed
+            energy = (vectors[n].astype(np.float64) ** 2).sum()
+        inverse = 1 / np.sqrt(energy) if energy else 0.0
+        for i in range(vectors.shape[1]):
+            units[n, i] = vectors[n, i] * inverse
+    return units
+
+
+@kernel
+def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
+    points = np.empty((len(vectors), matrix.shape[1]), np.float32)
+    project(vectors, np.int64(0), len(vectors), centre, matrix, points)
+    return points

@@ -1,0 +1,1 @@
+"""The bridge to a transformers model: stream, window, recall and calibration."""

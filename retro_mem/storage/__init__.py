@@ -1,0 +1,1 @@
+"""The LMDB catalog, memory-mapped files, and their commit and recovery."""

@@ -1,0 +1,124 @@
+"""Arrays that grow at the end, in RAM or in a memory-mapped file."""
+
+import math
+import mmap
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from retro_mem.errors import StoreError
+from retro_mem.storage.files import private, require_size
+
+_ALIGNMENT = 64
+_FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.bin")
+
+
+class Saved(TypedDict):
+    file: str
+    length: int
+
+
+class GrowingArray:
+    """Rows of one shape. A file holds them raw, little-endian, and may be longer than they are.
+
+    The length is not in the file: the owner calls `sync`, then commits the length to the catalog.
+    """
+
+    def __init__(self, dtype: DTypeLike, shape: tuple[int, ...] = (), path: Path | None = None, length: int = 0) -> None:
+        self._dtype, self._shape, self.path = np.dtype(dtype), shape, path
+        self._row_bytes = self._dtype.itemsize * math.prod(shape)
+        self._map: mmap.mmap | None = None
+        self._room: NDArray[Any] = np.empty((0, *shape), dtype)
+        if path is not None and length:
+            require_size(path, length * self._row_bytes)
+            self._attach(path, length)
+        self.data: NDArray[Any] = self._room[:length]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def extend(self, count: int) -> NDArray[Any]:
+        """Adds rows of arbitrary content, and returns them. Earlier views of `data` may be left behind."""
+        length = len(self.data)
+        if length + count > len(self._room):
+            self._reserve(length + count)
+        self.data = self._room[: length + count]
+        return self.data[length:]
+
+    def append(self, rows: NDArray[Any]) -> None:
+        self.extend(len(rows))[:] = rows
+
+    def sync(self) -> None:
+        if self._map is not None and self.path is not None:
+            self._map.flush()
+            with open(self.path, "rb+") as file:
+                os.fsync(file.fileno())
+
+    def _reserve(self, rows: int) -> None:
+        if self.path is None:
+            # Untouched memory costs nothing, and a row that starts on a cache line is read faster.
+            size = max(rows, 2 * len(self._room)) * self._row_bytes
+            raw = np.empty(size + _ALIGNMENT, np.uint8)
+            self._room = self._rows(raw[-raw.ctypes.data % _ALIGNMENT :][:size])
+            self._room[: len(self.data)] = self.data
+            return
+        with open(self.path, "ab", opener=private) as file:
+            size = file.tell()
+            if size < rows * self._row_bytes:
+                wanted = max(rows, size // self._row_bytes * 9 // 8) * self._row_bytes
+                # Claiming the blocks now turns a full disk into an error, not a signal at some later write.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), size, wanted - size)
+                else:
+                    file.truncate(wanted)
+                size = wanted
+        self._attach(self.path, size // self._row_bytes)
+
+    def _attach(self, path: Path, rows: int) -> None:
+        writable = os.access(path, os.W_OK)
+        with open(path, "rb+" if writable else "rb") as file:
+            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_COPY
+            self._map = mmap.mmap(file.fileno(), rows * self._row_bytes, access=access)
+        self._room = self._rows(np.frombuffer(self._map, np.uint8))
+
+    def _rows(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
+        return raw.view(self._dtype).reshape(-1, *self._shape)
+
+
+class ArrayFolder:
+    """Makes and reopens arrays: in RAM if `path` is None, else as files with names that are never used twice."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+
+    def new(self, kind: str, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> GrowingArray:
+        return GrowingArray(dtype, shape, self.path and self.path / f"{kind}-{secrets.token_hex(8)}.bin")
+
+    def open(self, saved: Saved, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> GrowingArray:
+        if self.path is None or not _FILE_NAME.fullmatch(saved["file"]):
+            raise StoreError(f"{self.path} is damaged: its catalog names the file {saved['file']!r}.")
+        return GrowingArray(dtype, shape, self.path / saved["file"], saved["length"])
+
+    def save(self, kind: str, array: GrowingArray) -> Saved:
+        """Makes an array durable here, copying it if it lives elsewhere. Returns what the catalog must record."""
+        if array.path is None or array.path.parent != self.path:
+            rows, array = array.data, self.new(kind, array.data.dtype, array.data.shape[1:])
+            array.append(rows)
+        assert array.path is not None, "RAM is not durable"
+        array.sync()
+        return {"file": array.path.name, "length": len(array)}
+
+    def sweep(self, in_use: Iterable[GrowingArray]) -> None:
+        """Removes every other array's file. The caller must keep other writers out."""
+        kept = {array.path for array in in_use}
+        for file in self.path.iterdir() if self.path else ():
+            if _FILE_NAME.fullmatch(file.name) and file not in kept:
+                with suppress(PermissionError):  # Windows keeps a file that a reader has mapped, until a later sweep
+                    file.unlink()

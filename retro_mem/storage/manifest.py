@@ -1,0 +1,101 @@
+"""What a store says about itself. Written once, when the store is made."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from retro_mem.errors import StoreError
+from retro_mem.storage.files import durable
+
+FORMAT = 1
+_NAME = "manifest.json"
+_KIND = "retro-mem store"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Identifies weights and a tokenizer, whatever their dtype or device."""
+
+    signs: str
+    magnitudes: list[float]
+    tokenizer: str
+
+    def same_weights(self, other: "Fingerprint") -> bool:
+        return (
+            self.signs == other.signs
+            and len(self.magnitudes) == len(other.magnitudes)
+            # bf16 moves a value by at most 0.4%.
+            and all(abs(a - b) <= 0.01 * max(a, b) + 1e-7 for a, b in zip(self.magnitudes, other.magnitudes, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """The model that a store belongs to."""
+
+    name: str
+    revision: str | None
+    layers: int
+    kv_heads: int
+    head_dim: int
+    fingerprint: Fingerprint
+
+    def __str__(self) -> str:
+        return f"{self.name} (weights {self.fingerprint.signs[:8]}, tokenizer {self.fingerprint.tokenizer[:8]})"
+
+
+@dataclass(frozen=True)
+class Head:
+    """A retrieval head: a query head, and the key head that it reads. All count from 0."""
+
+    layer: int
+    query: int
+    key: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What calibration found for a model: its retrieval heads, best first."""
+
+    heads: tuple[Head, ...]
+
+    @property
+    def key_heads(self) -> list[tuple[int, int]]:
+        """(layer, key head) of each index that a store keeps."""
+        return sorted({(head.layer, head.key) for head in self.heads})
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Profile":
+        return Profile(tuple(Head(**head) for head in fields["heads"]))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    model: ModelRecord
+    profile: Profile
+    format: int = FORMAT
+
+    def write(self, folder: Path) -> None:
+        with durable(folder / _NAME) as file:
+            file.write(json.dumps({"kind": _KIND, **asdict(self)}).encode())
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest":
+        if not folder.exists():
+            raise StoreError(f"There is no store at {folder}. Check the path, or make one with `retro-mem add`.")
+        try:
+            fields = json.loads((folder / _NAME).read_bytes())
+            if fields["kind"] != _KIND:
+                raise ValueError(fields["kind"])
+            if fields["format"] > FORMAT:
+                raise StoreError(
+                    f"{folder} has store format {fields['format']}, and this release reads up to {FORMAT}. "
+                    "Upgrade retro-mem."
+                )
+            model = ModelRecord(**{**fields["model"], "fingerprint": Fingerprint(**fields["model"]["fingerprint"])})
+            return Manifest(model, Profile.from_json(fields["profile"]), fields["format"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise StoreError(
+                f"{folder} is not a store: it has no valid {_NAME}. Name a store, or a new or empty folder."
+            ) from error
