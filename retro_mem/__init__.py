@@ -1,0 +1,55 @@
+"""A memory for Hugging Face language models that outlasts their context and their process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from retro_mem.errors import (
+    InvalidInput,
+    ModelError,
+    ModelMismatch,
+    NoSpace,
+    RetroMemError,
+    StoreError,
+    UnknownDocument,
+)
+
+if TYPE_CHECKING:
+    from retro_mem.corpus.documents import Document, read_file
+    from retro_mem.lm.adding import Added
+    from retro_mem.lm.answering import Answer
+    from retro_mem.lm.passages import Passage
+    from retro_mem.memory import Memory
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `retro-mem --help` and the indexes do not wait for torch.
+_LAZY = {
+    "Added": "lm.adding",
+    "Answer": "lm.answering",
+    "Document": "corpus.documents",
+    "Memory": "memory",
+    "Passage": "lm.passages",
+    "read_file": "corpus.documents",
+}
+
+__all__ = [
+    "Added",
+    "Answer",
+    "Document",
+    "InvalidInput",
+    "Memory",
+    "ModelError",
+    "ModelMismatch",
+    "NoSpace",
+    "Passage",
+    "RetroMemError",
+    "StoreError",
+    "UnknownDocument",
+    "read_file",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'retro_mem' has no attribute {name!r}")
+    return getattr(import_module(f"retro_mem.{_LAZY[name]}"), name)

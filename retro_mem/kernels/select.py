@@ -112,7 +112,9 @@ def rank_rows(
 
 
 @kernel
-def rank_candidates(queries: Array, rows: Array, keys: Array, ids: Array, l2: bool, scores: Array, found: Array) -> None:
+def rank_candidates(
+    queries: Array, rows: Array, keys: Array, ids: Array, l2: bool, scores: Array, found: Array
+) -> None:
     """`rank_rows` for each query's candidates rows [Q, R], in which negative rows are padding."""
     values, present = np.empty(rows.shape[1] + LANES, np.float32), np.empty(rows.shape[1], np.int32)
     for q in range(len(queries)):

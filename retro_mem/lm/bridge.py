@@ -23,7 +23,9 @@ _PROBE_TOKENS = 8
 class Attend(Protocol):
     """Attention for one layer: rotated queries [B, H, T, D], keys and values [B, G, T, D] to [B, H, T, D]."""
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor: ...
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None
+    ) -> Tensor: ...
 
 
 class StopForward(Exception):
@@ -145,14 +147,22 @@ class Bridge:
 
     def _find_rotary(self, unrotated: list[Tensor]) -> Rotary | None:
         modules = [m for m in self.model.modules() if hasattr(m, "layer_idx") and "Attention" in type(m).__name__]
-        apply: Callable[..., Any] | None = getattr(sys.modules[type(modules[0]).__module__], "apply_rotary_pos_emb", None)
+        apply: Callable[..., Any] | None = getattr(
+            sys.modules[type(modules[0]).__module__], "apply_rotary_pos_emb", None
+        )
         if apply is None:
             return None
         tables = self._rotary_tables(modules)
         last = self.window - 1
         moved = self._probe(position=last)
         # A layer without positions may be handed a table that it ignores.
-        rotary = Rotary(apply, [None if torch.equal(a, b) else tables.get(i) for i, (a, b) in enumerate(zip(unrotated, moved, strict=True))])
+        rotary = Rotary(
+            apply,
+            [
+                None if torch.equal(a, b) else tables.get(i)
+                for i, (a, b) in enumerate(zip(unrotated, moved, strict=True))
+            ],
+        )
         for layer in range(self.layers):
             if not self._close(rotary.undo(layer, moved[layer], last), rotary.undo(layer, unrotated[layer], 0)):
                 return None

@@ -86,16 +86,16 @@ class Stream:
         self.bridge.run(ids, window.next_positions(ids), attend)
         return found
 
-    def splice(self, stored: Callable[[int], Tensor], lengths: Sequence[int]) -> None:
+    def splice(self, stored: Tensor, lengths: Sequence[int]) -> None:
         """Appends flushed tokens at the next positions, without running the model. Fork before reading on.
 
-        `stored(layer)` gives unrotated keys and values [2, B, G, T, D]; row b counts up to `lengths[b]`.
+        `stored` is unrotated keys and values [layers, 2, B, G, T, D]; row b counts up to `lengths[b]`. If the model's
+        keys cannot be moved, they must have been read at these positions.
         """
         rotary, start = self.bridge.rotary, len(self.window)
-        assert rotary is not None, "this model's keys are tied to their positions"
         for layer in range(self.bridge.layers):
-            k, v = stored(layer).to(self.bridge.device, self.bridge.model.dtype)
-            self.window.append(layer, rotary.rotate(layer, k, start), v)
+            k, v = stored[layer].to(self.bridge.device, self.bridge.model.dtype)
+            self.window.append(layer, k if rotary is None else rotary.rotate(layer, k, start), v)
         if min(lengths) < max(lengths):
             ends = start + torch.tensor(lengths, device=self.bridge.device)
             self.window.present = torch.arange(len(self.window), device=ends.device) < ends[:, None]

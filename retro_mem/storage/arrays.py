@@ -31,7 +31,9 @@ class GrowingArray:
     The length is not in the file: the owner calls `sync`, then commits the length to the catalog.
     """
 
-    def __init__(self, dtype: DTypeLike, shape: tuple[int, ...] = (), path: Path | None = None, length: int = 0) -> None:
+    def __init__(
+        self, dtype: DTypeLike, shape: tuple[int, ...] = (), path: Path | None = None, length: int = 0
+    ) -> None:
         self._dtype, self._shape, self.path = np.dtype(dtype), shape, path
         self._row_bytes = self._dtype.itemsize * math.prod(shape)
         self._map: mmap.mmap | None = None
@@ -118,7 +120,7 @@ class ArrayFolder:
     def sweep(self, in_use: Iterable[GrowingArray]) -> None:
         """Removes every other array's file. The caller must keep other writers out."""
         kept = {array.path for array in in_use}
-        for file in self.path.iterdir() if self.path else ():
+        for file in list(self.path.glob("*.bin")) if self.path else ():
             if _FILE_NAME.fullmatch(file.name) and file not in kept:
                 with suppress(PermissionError):  # Windows keeps a file that a reader has mapped, until a later sweep
                     file.unlink()

@@ -26,7 +26,9 @@ class Fingerprint:
             self.signs == other.signs
             and len(self.magnitudes) == len(other.magnitudes)
             # bf16 moves a value by at most 0.4%.
-            and all(abs(a - b) <= 0.01 * max(a, b) + 1e-7 for a, b in zip(self.magnitudes, other.magnitudes, strict=True))
+            and all(
+                abs(a - b) <= 0.01 * max(a, b) + 1e-7 for a, b in zip(self.magnitudes, other.magnitudes, strict=True)
+            )
         )
 
 
@@ -41,17 +43,26 @@ class ModelRecord:
     head_dim: int
     fingerprint: Fingerprint
 
+    @property
+    def channels(self) -> int:
+        """The number of values in one token's keys and values."""
+        return self.layers * 2 * self.kv_heads * self.head_dim
+
     def __str__(self) -> str:
         return f"{self.name} (weights {self.fingerprint.signs[:8]}, tokenizer {self.fingerprint.tokenizer[:8]})"
 
 
 @dataclass(frozen=True)
 class Head:
-    """A retrieval head: a query head, and the key head that it reads. All count from 0."""
+    """A retrieval head: a query head, and the key head that it reads. All count from 0.
+
+    `weight` is how often the head found the right block, over its best key's usual lead.
+    """
 
     layer: int
     query: int
     key: int
+    weight: float
 
 
 @dataclass(frozen=True)

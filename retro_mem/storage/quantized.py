@@ -28,6 +28,8 @@ def encode_block(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     return block
 
 
-def split_block(block: NDArray[np.uint8]) -> tuple[NDArray[np.float16], NDArray[np.uint8]]:
-    """Ranges [2, W] and codes [T, W]. A value is ranges[0] + ranges[1] * code."""
-    return block[:RANGE_ROWS].reshape(2, -1).view(np.float16), block[RANGE_ROWS:]
+def decode_block(block: NDArray[np.uint8], tokens: slice, out: NDArray[np.float32]) -> None:
+    """Writes the values of some of a block's tokens to `out`."""
+    low, step = block[:RANGE_ROWS].reshape(2, -1).view(np.float16).astype(np.float32)
+    np.multiply(block[RANGE_ROWS:][tokens], step, out=out)
+    out += low

@@ -1,0 +1,54 @@
+"""The `retro-mem` command, and how it reports what went wrong."""
+
+import logging
+import os
+from typing import Any
+
+import click
+
+from retro_mem import __version__
+from retro_mem.cli import asking, documents, models
+from retro_mem.cli.output import printable
+from retro_mem.errors import RetroMemError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader has gone
+        except (RetroMemError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from error
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="retro-mem")
+def main() -> None:
+    """Have a language model read documents once, then answer from disk.
+
+    \b
+    retro-mem add notes.mem handbook.txt
+    retro-mem ask notes.mem "Who signs off?"
+    """
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log = logging.getLogger("retro_mem")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_Notes()], False
+
+
+for command in (
+    documents.add,
+    asking.ask,
+    asking.search,
+    documents.forget,
+    documents.list_documents,
+    documents.info,
+    models.calibrate,
+):
+    main.add_command(command)

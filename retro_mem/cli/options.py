@@ -1,0 +1,62 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from retro_mem.errors import InvalidInput
+from retro_mem.units import parse_size
+
+if TYPE_CHECKING:
+    from retro_mem.memory import Memory
+    from retro_mem.store import Store
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+store_argument = click.argument("store", type=click.Path(path_type=Path, readable=False))
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def model_options(command: _F) -> _F:
+    for option in (
+        click.option("--window", type=int, help="Most tokens in attention at once.  [default: 2048]"),
+        click.option(
+            "--dtype",
+            type=click.Choice(["float32", "bfloat16", "float16"]),
+            help="[default: bfloat16 where the hardware has it]",
+        ),
+        click.option("--device", help="A torch device, such as cpu or cuda:1.  [default: a GPU if there is one]"),
+        click.option(
+            "-m", "--model", help="A hub name or a folder.  [default: the store's own, or SmolLM2-360M-Instruct]"
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    try:
+        return None if value is None else parse_size(value)
+    except InvalidInput as error:
+        raise click.BadParameter(str(error)) from error
+
+
+def open_store(path: Path) -> "closing[Store]":
+    from retro_mem.store import Store
+
+    return closing(Store(path.expanduser()))
+
+
+def open_memory(path: Path, create: bool, **options: Any) -> "Memory":
+    """A wrong path is reported before torch is imported."""
+    from retro_mem.storage.database import is_vacant
+    from retro_mem.storage.manifest import Manifest
+
+    if not (create and is_vacant(path.expanduser())):
+        Manifest.read(path.expanduser())
+    from retro_mem.memory import Memory
+
+    return Memory(path, **options)

@@ -1,0 +1,105 @@
+"""Reads a document through the model, and says beforehand what that will cost."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from retro_mem.lm.engine import Engine, row
+from retro_mem.lm.stream import Flush
+from retro_mem.progress import Advance
+from retro_mem.storage.documents import part_bytes, parts_within
+from retro_mem.storage.draft import Draft
+from retro_mem.storage.manifest import Manifest
+
+# A short reading window keeps attention a small share of the cost.
+READ_TOKENS = 512
+KEPT_TOKENS = 128
+
+_TEXT_BYTES_A_TOKEN = 80  # the text, token ids, offsets and postings
+_DOCUMENT_BYTES = 8192
+_TIMED_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`disk_bytes` is the most that the job needs while it runs, and `cache_bytes` the part that a budget can cut."""
+
+    tokens: int
+    disk_bytes: int
+    cache_bytes: int
+    full_depth_tokens: float
+    """The work, in tokens that pass through every layer."""
+
+
+def stream_through(
+    engine: Engine, ids: NDArray[Any], span: range, depth: int | None, flush: Flush, advance: Advance = lambda _: None
+) -> None:
+    """Flushes the tokens of `span`, read under the prefix after a few of the tokens before them."""
+
+    def counted(flushed: Tensor) -> None:
+        flush(flushed)
+        advance(len(flushed))
+
+    if span:
+        stream = engine.prefix.fork(size=READ_TOKENS, keep=KEPT_TOKENS, depth=depth, flush=counted)
+        stream.read(row(ids[max(0, span.start - KEPT_TOKENS) : span.start]), flush=False)
+        stream.read(row(ids[span.start : span.stop]))
+        stream.flush()
+
+
+def read_document(engine: Engine, manifest: Manifest, ids: NDArray[Any], draft: Draft, advance: Advance) -> None:
+    """Where the cache will not hold the keys and values, the model stops at the last retrieval layer."""
+
+    def flush(flushed: Tensor) -> None:
+        draft.take(flushed.float().cpu().numpy())
+
+    stream_through(engine, ids, range(draft.first_cached), _retrieval_depth(manifest), flush, advance)
+    stream_through(engine, ids, range(draft.first_cached, len(ids)), None, flush, advance)
+
+
+def plan_cache(manifest: Manifest, lengths: Sequence[int], budget_bytes: int) -> list[range]:
+    """The cache files to write for each document: those that the later ones will not push out again."""
+    plan, channels = [], manifest.model.channels
+    for tokens in reversed(lengths):
+        plan.append(parts_within(tokens, channels, budget_bytes))
+        budget_bytes = 0 if plan[-1].start else budget_bytes - _cache_bytes(manifest, tokens, plan[-1])
+    return plan[::-1]
+
+
+def estimate(manifest: Manifest, lengths: Sequence[int], plan: Sequence[range]) -> Estimate:
+    model, tokens = manifest.model, sum(lengths)
+    cache_bytes = sum(_cache_bytes(manifest, length, parts) for length, parts in zip(lengths, plan, strict=True))
+    # A key lies in the draft and in the log as floats, and in a page as bytes; pages and files have room to spare.
+    key_bytes = len(manifest.profile.key_heads) * (11 * model.head_dim + 48)
+    disk_bytes = cache_bytes + tokens * (key_bytes + _TEXT_BYTES_A_TOKEN) + len(lengths) * _DOCUMENT_BYTES
+    cached = min(tokens, cache_bytes / model.channels * 64 / 68)
+    work = cached + (tokens - cached) * _retrieval_depth(manifest) / model.layers
+    return Estimate(tokens, disk_bytes, cache_bytes, work)
+
+
+def keys_and_values(engine: Engine, ids: NDArray[Any]) -> Tensor:
+    """Those of a short text [T, layers, 2, G, D], on the CPU."""
+    flushed: list[Tensor] = []
+    stream_through(engine, ids, range(len(ids)), None, flushed.append)
+    return torch.cat(flushed).cpu()
+
+
+def seconds_a_token(engine: Engine, ids: NDArray[Any]) -> float:
+    """Timed on the start of a text, after a first pass that pays for warming up."""
+    keys_and_values(engine, ids[:1])
+    start = time.perf_counter()
+    tokens = len(keys_and_values(engine, ids[:_TIMED_TOKENS]))
+    return (time.perf_counter() - start) / tokens
+
+
+def _retrieval_depth(manifest: Manifest) -> int:
+    return max(head.layer for head in manifest.profile.heads) + 1
+
+
+def _cache_bytes(manifest: Manifest, tokens: int, parts: range) -> int:
+    return sum(part_bytes(tokens, part, manifest.model.channels) for part in parts)

@@ -1,0 +1,82 @@
+"""Scores places in the store for a question, by the votes of its words and of its retrieval heads.
+
+A vote fades with distance from its hit, so the best place is the centre of the evidence, wherever blocks begin.
+The weights were fitted together on half of XQuAD and FairytaleQA, and put scores roughly in nats.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from retro_mem.indexers.terms import Terms, find_terms
+from retro_mem.kernels.jit import Array
+from retro_mem.kernels.votes import spread_votes
+from retro_mem.storage.contents import PASSAGE_TOKENS
+from retro_mem.storage.manifest import Profile
+from retro_mem.store import NEIGHBORS, Snapshot
+
+STRIDE_TOKENS = 16
+_SEED_OCCURRENCES = 20_000  # only places near a head's hit, or near this many of the rarest terms, are scored
+_WORDS, _WORDS_AROUND, _PAIRS, _HEADS = 0.4, 0.35, 0.18, 0.9
+
+
+def _bell(width_tokens: int) -> Array:
+    return np.exp(-0.5 * (np.arange(3 * width_tokens) / width_tokens) ** 2, dtype=np.float32)
+
+
+_NEAR, _AROUND = _bell(40), _bell(320)
+
+
+@dataclass(frozen=True)
+class _Voters:
+    """Each voter's hits, and their weights."""
+
+    addresses: list[Array]
+    weights: list[Array]
+
+    def votes(self, places: Array, bell: Array, best_only: bool = False) -> Array:
+        if not self.addresses:
+            return np.zeros(len(places), np.float32)
+        ends = np.cumsum([len(hits) for hits in self.addresses])
+        weights = np.concatenate(self.weights).astype(np.float32)
+        return spread_votes(places, ends, np.concatenate(self.addresses), weights, bell, best_only)
+
+
+def score_places(store: Snapshot, profile: Profile, question: str, queries: Sequence[Array]) -> tuple[Array, Array]:
+    """Addresses that a passage could be centred on, and their scores, best first. `queries` are each head's [T, D]."""
+    words, pairs = (_term_voters(store, terms) for terms in find_terms(question))
+    heads = _head_voters(store, profile, queries)
+    rarest = np.concatenate([np.empty(0, np.int64), *sorted(words.addresses + pairs.addresses, key=len)])
+    cells = np.unique(np.concatenate([rarest[:_SEED_OCCURRENCES], *heads.addresses]) // STRIDE_TOKENS)
+    places = np.unique(cells[:, None] + np.arange(-2, 4)) * STRIDE_TOKENS
+    scores = (
+        _WORDS * words.votes(places, _NEAR)
+        + _WORDS_AROUND * words.votes(places, _AROUND)
+        + _PAIRS * pairs.votes(places, _NEAR)
+        + _HEADS * heads.votes(places, _NEAR, best_only=True)
+    )
+    order = np.argsort(-scores, kind="stable")
+    return places[order], scores[order]
+
+
+def _term_voters(store: Snapshot, terms: Terms) -> _Voters:
+    """Each distinct term votes with BM25's inverse document frequency, over passages."""
+    voters, passages = _Voters([], []), store.contents.totals.passages
+    for term in np.unique(terms.hashes):
+        addresses = store.lexical.occurrences(int(term))
+        if len(addresses):
+            holding = 1 + np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS))
+            voters.addresses.append(addresses)
+            voters.weights.append(np.full(len(addresses), np.log1p((passages - holding + 0.5) / (holding + 0.5))))
+    return voters
+
+
+def _head_voters(store: Snapshot, profile: Profile, queries: Sequence[Array]) -> _Voters:
+    """Each query votes with how far a key leads the last one that it fetched."""
+    voters, k = _Voters([], []), min(NEIGHBORS, store.contents.totals.tokens)
+    for head, asked in zip(profile.heads, queries, strict=True):
+        scores, addresses = store.indexes[profile.key_heads.index((head.layer, head.key))].search(asked, k)
+        voters.addresses.extend(addresses)
+        voters.weights.extend((scores - scores[:, -1:]) * head.weight / len(profile.heads))
+    return voters

@@ -1,0 +1,113 @@
+"""The catalog's tables of documents and of cached keys and values, as one transaction sees them."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+
+from retro_mem.storage.catalog import Table, number_key
+from retro_mem.storage.documents import PART_TOKENS, Record, folder_name, part_bytes, part_name
+
+PASSAGE_TOKENS = 128
+DEFAULT_CACHE_BYTES = 4_000_000_000
+GAP_TOKENS = 1024  # unused addresses between documents, so that no vote carries from one to the next
+
+
+@dataclass
+class Totals:
+    documents: int = 0
+    tokens: int = 0
+    passages: int = 0
+    next_address: int = 0
+    cached_bytes: int = 0
+    cache_budget_bytes: int = DEFAULT_CACHE_BYTES
+
+
+def _id_key(id: str) -> bytes:
+    return hashlib.sha256(id.encode(errors="surrogatepass")).digest()  # LMDB keys stop at 511 bytes
+
+
+def _passages(record: Record) -> int:
+    return -(-record.tokens // PASSAGE_TOKENS)
+
+
+class Contents:
+    """Every token has an address, which is its id in the indexes. Addresses only rise and are never used again."""
+
+    def __init__(self, table: Table, channels: int) -> None:
+        self._table, self._channels = table, channels
+        self._records = table / "records"  # by the address after the last token
+        self._ends = table / "ends"  # that address, by id and by folder
+        self._cached = table / "cached"  # the size of each cache file, by the address of its first token
+        self.totals = Totals(**table.get_json(b"totals", {}))
+
+    def records(self) -> list[Record]:
+        """Oldest first."""
+        return [Record(**json.loads(value)) for _, value in self._records.scan()]
+
+    def by_id(self, id: str) -> Record | None:
+        return self._by_name(_id_key(id))
+
+    def after(self, address: int) -> Record | None:
+        """The document that holds an address, or else the next one."""
+        _, value = next(self._records.scan(start=number_key(max(0, address + 1))), (None, None))
+        return None if value is None else Record(**json.loads(value))
+
+    def is_cached(self, record: Record, position: int) -> bool:
+        return self._cached.get(number_key(record.address + position - position % PART_TOKENS)) is not None
+
+    def files_in_use(self, folder: str) -> set[str]:
+        record = self._by_name(folder.encode())
+        if record is None:
+            return set()
+        starts = range(0, record.tokens, PART_TOKENS)
+        return {"data", *(part_name(part) for part, start in enumerate(starts) if self.is_cached(record, start))}
+
+    def add(self, record: Record, parts: range) -> None:
+        """`record` must start at totals.next_address."""
+        end = number_key(record.address + record.tokens)
+        self._records.put_json(end, asdict(record))
+        for name in self._names(record):
+            self._ends.put(name, end)
+        for part in parts:
+            size_bytes = part_bytes(record.tokens, part, self._channels)
+            self._cached.put_json(number_key(record.address + part * PART_TOKENS), size_bytes)
+            self.totals.cached_bytes += size_bytes
+        self.totals.next_address += _passages(record) * PASSAGE_TOKENS + GAP_TOKENS
+        self._count(record, +1)
+
+    def remove(self, record: Record) -> None:
+        self._records.delete(number_key(record.address + record.tokens))
+        for name in self._names(record):
+            self._ends.delete(name)
+        for address in range(record.address, record.address + record.tokens, PART_TOKENS):
+            self._uncache(number_key(address))
+        self._count(record, -1)
+
+    def trim_cache(self, budget_bytes: int) -> set[int]:
+        """Sets the budget and drops the oldest cache files past it. Returns the folders that lost any."""
+        self.totals.cache_budget_bytes, folders = budget_bytes, set()
+        while self.totals.cached_bytes > budget_bytes:
+            oldest, _ = next(self._cached.scan())
+            record = self.after(int.from_bytes(oldest, "big"))
+            assert record is not None
+            folders.add(record.folder)
+            self._uncache(oldest)
+        self._table.put_json(b"totals", asdict(self.totals))
+        return folders
+
+    def _names(self, record: Record) -> tuple[bytes, bytes]:
+        return _id_key(record.id), folder_name(record.folder).encode()
+
+    def _by_name(self, name: bytes) -> Record | None:
+        end = self._ends.get(name)
+        return None if end is None else Record(**self._records.get_json(end))
+
+    def _uncache(self, key: bytes) -> None:
+        self.totals.cached_bytes -= self._cached.get_json(key, 0)
+        self._cached.delete(key)
+
+    def _count(self, record: Record, sign: int) -> None:
+        self.totals.documents += sign
+        self.totals.tokens += sign * record.tokens
+        self.totals.passages += sign * _passages(record)
+        self._table.put_json(b"totals", asdict(self.totals))

@@ -1,0 +1,103 @@
+"""The files of one document. They are written once, in a folder of their own, before any commit names them.
+
+`data` holds sections, each starting on a multiple of 8 bytes:
+  tokens  uint32, the token ids
+  starts  uint32, the character at which each token starts, then the text's length
+  marks   uint64, the byte at which every 1,024th character starts, then the text's size
+  terms   uint64, the document's terms in the lexical index
+  text    UTF-8
+`cache-N` holds the keys and values of the tokens from N * 4,096 on, as quantized blocks.
+"""
+
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retro_mem.storage.files import durable, require_size
+from retro_mem.storage.quantized import BLOCK_TOKENS, RANGE_ROWS, rows_for
+
+PART_TOKENS = 4096
+_MARK_CHARACTERS = 1024
+_SECTIONS = {"tokens": "<u4", "starts": "<u4", "marks": "<u8", "terms": "<u8", "text": "u1"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the catalog knows of a document. Its tokens have the addresses from `address` on."""
+
+    id: str
+    address: int
+    tokens: int
+    digest: str
+    folder: int
+    section_bytes: list[int]
+
+
+def folder_name(folder: int) -> str:
+    return f"{folder:016x}"
+
+
+def part_name(part: int) -> str:
+    return f"cache-{part:d}"
+
+
+def write_data(folder: Path, text: str, tokens: NDArray[Any], starts: NDArray[Any], terms: NDArray[Any]) -> list[int]:
+    """Returns the size of each section."""
+    sizes = [len(text[at : at + _MARK_CHARACTERS].encode()) for at in range(0, len(text), _MARK_CHARACTERS)]
+    sections = tokens, starts, np.cumsum([0, *sizes]), terms, np.frombuffer(text.encode(), np.uint8)
+    with durable(folder / "data") as file:
+        written = []
+        for section, dtype in zip(sections, _SECTIONS.values(), strict=True):
+            file.write(bytes(-file.tell() % 8))
+            written.append(file.write(section.astype(dtype, copy=False).data))
+        return written
+
+
+def _mapped(path: Path, size_bytes: int) -> NDArray[np.uint8]:
+    require_size(path, size_bytes)
+    with open(path, "rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ), np.uint8)
+
+
+class DocumentFiles:
+    """A committed document, mapped for reading."""
+
+    def __init__(self, documents: Path, record: Record) -> None:
+        self.record = record
+        self._folder = documents / folder_name(record.folder)
+        offsets = np.cumsum([0, *(size + -size % 8 for size in record.section_bytes[:-1])])
+        data = _mapped(self._folder / "data", int(offsets[-1]) + record.section_bytes[-1])
+        self.tokens, self.starts, self._marks, self.terms, self._text = (
+            data[offset : offset + size].view(dtype)
+            for offset, size, dtype in zip(offsets, record.section_bytes, _SECTIONS.values(), strict=True)
+        )
+
+    def text(self, start: int, end: int) -> str:
+        """The characters from `start` up to `end`."""
+        first, last = start // _MARK_CHARACTERS, -(-end // _MARK_CHARACTERS)
+        text = self._text[self._marks[first] : self._marks[last]].tobytes().decode()
+        return text[start - first * _MARK_CHARACTERS : end - first * _MARK_CHARACTERS]
+
+    def block(self, number: int, width: int) -> NDArray[np.uint8]:
+        """A quantized block of `width` channels, whose part must be in the cache."""
+        part, place = divmod(number, PART_TOKENS // BLOCK_TOKENS)
+        size_bytes = part_bytes(self.record.tokens, part, width)
+        rows = _mapped(self._folder / part_name(part), size_bytes).reshape(-1, width)
+        return rows[place * (RANGE_ROWS + BLOCK_TOKENS) :][: RANGE_ROWS + BLOCK_TOKENS]
+
+
+def part_bytes(tokens: int, part: int, width: int) -> int:
+    """The size of one cache file of a document of `tokens` tokens."""
+    return rows_for(min(PART_TOKENS, tokens - part * PART_TOKENS)) * width
+
+
+def parts_within(tokens: int, width: int, budget_bytes: int) -> range:
+    """The last parts of a document that fit the budget together."""
+    first = stop = -(-tokens // PART_TOKENS)
+    while first > 0 and (budget_bytes := budget_bytes - part_bytes(tokens, first - 1, width)) >= 0:
+        first -= 1
+    return range(first, stop)

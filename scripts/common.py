@@ -1,0 +1,24 @@
+"""What the benchmarks share: where results go, and what they ran on."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
+
+
+def save_results(name, results, folder=RESULTS, packages=("torch", "transformers", "numba")):
+    cpu = torch.cpu.get_capabilities()
+    machine = {
+        "cpu": cpu["cpu_name"],
+        "cores": cpu["num_logical_cores"],
+        "features": [name for name in ("avx2", "avx512_vnni", "avx512_bf16", "neon") if cpu.get(name)],
+        "python": platform.python_version(),
+        **{package: version(package) for package in packages},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps({"machine": machine, **results}, indent=1) + "\n")
