@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from retro_mem.errors import InvalidInput, NoSpace
+from retro_mem.indexers.tree.index import load_kernels
 from retro_mem.lm.calibration import sample_queries
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.reading import Estimate, estimate, plan_cache, read_document, seconds_a_token
@@ -46,6 +47,9 @@ def add_texts(
     # Keys that are tied to their positions could never be spliced back, so they are not worth keeping.
     plan = plan_cache(store.manifest, lengths, budget_bytes if engine.bridge.rotary else 0)
     _check(engine, store, estimate(store.manifest, lengths, plan), max(tokenized.values(), key=lambda t: len(t.ids)))
+
+    if sum(lengths) >= _LONG_JOB_TOKENS:
+        load_kernels()
 
     with progress_bar("Reading", sum(lengths), progress) as advance:
         for (id, tokens), parts in zip(tokenized.items(), plan, strict=True):

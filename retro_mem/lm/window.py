@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+# The CPU kernel computes masked scores too. In tiles, the early queries are spared the later keys.
+_CPU_QUERIES_AT_ONCE = 192
+
 
 class Window:
     """Rotated keys and values [B, G, S, D] of each layer. Tensors are replaced, never changed, so copies are free.
@@ -51,18 +54,24 @@ class Window:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
         """Appends k and v, then attends causally. A sliding layer sees only the last `reach` slots."""
         k, v = self.append(layer, k, v)
-        new, total = q.shape[2], k.shape[2]
-        past = total - new
-        if self.present is None and total <= (reach or total):
-            if new == 1:
-                return scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True)
-            if past < new:
-                # The causal kernel skips half its work, which more than pays for blank queries over the past.
-                q = pad(q, (0, 0, past, 0))
-                return scaled_dot_product_attention(q, k, v, scale=scale, is_causal=True, enable_gqa=True)[:, :, past:]
-        slots = torch.arange(total, device=q.device)
-        distance = slots[past:, None] - slots
-        mask = (distance >= 0) & (distance < (reach or total))
+        past, step = k.shape[2] - q.shape[2], _CPU_QUERIES_AT_ONCE if q.is_cpu else q.shape[2]
+        outputs = []
+        for start in range(0, q.shape[2], step):
+            some = q[:, :, start : start + step]
+            seen = past + start + some.shape[2]
+            mask = self._mask(some.shape[2], seen, reach, q.device)
+            outputs.append(
+                scaled_dot_product_attention(some, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=True)
+            )
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
+
+    def _mask(self, queries: int, slots: int, reach: int | None, device: torch.device) -> Tensor | None:
+        """Which slots each of the last `queries` slots may see. None if it is all of them."""
+        if queries == 1 and self.present is None and slots <= (reach or slots):
+            return None
+        mask = torch.ones(queries, slots, dtype=torch.bool, device=device).tril_(slots - queries)
+        if reach is not None:
+            mask.triu_(slots - queries - reach + 1)
         if self.present is not None:
-            mask = mask & pad(self.present, (0, total - self.present.shape[1]), value=True)[:, None, None]
-        return scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
+            mask = mask & pad(self.present, (0, slots - self.present.shape[1]), value=True)[:, None, None]
+        return mask

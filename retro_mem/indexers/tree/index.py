@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from retro_mem.indexers.tuning import MAX_SAMPLE, Target, assured, least_effort,
 from retro_mem.kernels import tree as kernels
 from retro_mem.kernels.codes import REFERENCE
 from retro_mem.kernels.jit import Array, in_parallel
+from retro_mem.kernels.simd import LANES
 from retro_mem.storage.arrays import ArrayFolder, GrowingArray
 from retro_mem.storage.catalog import Table
 
@@ -235,3 +237,9 @@ class TreeIndex(Index):
             nodes = Nodes(self._transform.code_dim, self.settings.leaf_size, self._folder, state["pages"])
             nodes.load(table)
             self._tree = Tree(nodes, self.settings, self.metric == "ip", state["root"])
+
+
+@cache
+def load_kernels() -> None:
+    """Compiles the kernels, or loads them, so that a long job meets their cost or failure at its start."""
+    TreeIndex(LANES).add(np.random.default_rng(0).standard_normal((_SCANNED_WHOLE + 1, LANES)))
