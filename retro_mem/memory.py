@@ -31,7 +31,8 @@ class Memory:
 
     `model` is a hub name, a folder or a loaded model; a store remembers its own, and refuses another. `device`,
     `dtype` and `window` are chosen if not given. `cache_bytes` is the disk that the store may spend on keys and values
-    from the next `add` on (4 GB at first). `progress` shows bars on a terminal.
+    (4 GB at first), and `index` its back end ("tree" at first); both take effect with the next `add`, and the store
+    remembers them. `progress` shows bars on a terminal.
     """
 
     def __init__(
@@ -44,12 +45,13 @@ class Memory:
         dtype: Any = None,
         window: int | None = None,
         cache_bytes: int | None = None,
+        index: str | None = None,
         progress: bool = True,
     ) -> None:
         if cache_bytes is not None and not (isinstance(cache_bytes, int) and cache_bytes >= 0):
             raise InvalidInput(f"cache_bytes must be a whole number of bytes, not {cache_bytes!r}.")
         path = Path(path).expanduser()
-        self._cache_bytes, self._progress = cache_bytes, progress
+        self._cache_bytes, self._index, self._progress = cache_bytes, index, progress
         self._load = lambda model, revision: Engine(load(model, tokenizer, revision, device, dtype), window)
         self._is_new = is_vacant(path)
         if self._is_new:
@@ -84,6 +86,8 @@ class Memory:
                 raise InvalidInput(f"add_all takes Document(text, id) objects, not {type(document).__name__}.")
             if texts.setdefault(document.id, document.text) != document.text:
                 raise InvalidInput(f"Two different texts have the id {document.id!r}. Give each its own.")
+        if self._index not in (None, self._store.backend()):
+            self._store.rebuild(self._index)
         done = {id: added for id, text in texts.items() if (added := already_stored(self._store, id, text))}
         report = on_added or (lambda _: None)
         for added in done.values():
@@ -96,38 +100,42 @@ class Memory:
             self._store.set_cache_budget(self._cache_bytes)
         return [done[id] for id in texts]
 
-    def search(self, query: str, k: int = 5) -> list[Passage]:
-        """Up to k passages, best first, none overlapping."""
+    def search(self, query: str, k: int = 5, *, documents: Iterable[str] | None = None) -> list[Passage]:
+        """Up to k passages, best first, none overlapping. They come from the ids in `documents`, if given."""
         require_text(query, "The query")
         k, engine = as_count(k, "k", MAX_RESULTS), self._engine
-        return [span.passage() for span in recall(engine, self._store, query, engine.question_ids(query), k)]
+        spans = recall(engine, self._store, query, engine.question_ids(query), k, _ids(documents))
+        return [span.passage() for span in spans]
 
     def ask(
         self,
         question: str,
         *,
         k: int | None = None,
+        documents: Iterable[str] | None = None,
         max_new_tokens: int = 64,
         on_text: Callable[[str], object] | None = None,
     ) -> Answer:
-        """Answers from the best k passages, or as many as suit the model. `on_text` gets each piece as it is written."""
+        """Answers from the best k passages, or as many as suit the model. `on_text` gets each new piece of text."""
         require_text(question, "The question")
         max_new_tokens = as_count(max_new_tokens, "max_new_tokens", MAX_ANSWER_TOKENS)
         engine = self._engine
         ids = engine.question_ids(question)
         fitting = max(1, min(MOST_PASSAGES, engine.room_for_passages(ids) // (PASSAGE_TOKENS + 2)))
-        if k is None:
-            spans = close_to_best(recall(engine, self._store, question, ids, min(fitting, usual_passages(engine))))
-        else:
-            spans = recall(engine, self._store, question, ids, as_count(k, "k, for this question and window,", fitting))
+        most = min(fitting, usual_passages(engine)) if k is None else as_count(k, "k, in this window,", fitting)
+        spans = recall(engine, self._store, question, ids, most, _ids(documents))
+        spans = close_to_best(spans) if k is None else spans
         text = write_answer(engine, place(engine, spans), engine.question_lead + ids, max_new_tokens, on_text)
         return Answer(text, [span.passage() for span in spans])
 
     def forget(self, *ids: str) -> None:
         """Removes all of the documents, or none if one is unknown."""
-        for id in ids:
-            require_text(id, "An id")
-        self._store.forget(ids)
+        self._store.forget(_ids(ids) or ())
+
+    def rebuild(self, index: str | None = None) -> None:
+        """Builds the key indexes afresh, as the back end `index` if given. The model is not run."""
+        self._index = None
+        self._store.rebuild(index)
 
     def documents(self) -> list[DocumentInfo]:
         """Oldest first."""
@@ -154,3 +162,10 @@ class Memory:
                 self._store.discard_if_unused()
         finally:
             self.close()
+
+
+def _ids(documents: Iterable[str] | None) -> list[str] | None:
+    ids = None if documents is None else [documents] if isinstance(documents, str) else list(documents)
+    for id in ids or ():
+        require_text(id, "An id")
+    return ids

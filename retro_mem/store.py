@@ -17,7 +17,7 @@ from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.catalog import Table
 from retro_mem.storage.contents import Contents, Totals
 from retro_mem.storage.database import Database, creating
-from retro_mem.storage.documents import DocumentFiles, Record, folder_name, write_data
+from retro_mem.storage.documents import DocumentFiles, Record, addresses, folder_name, write_data
 from retro_mem.storage.draft import Draft
 from retro_mem.storage.files import PRIVATE_FOLDER, folder_bytes, sync_folder
 from retro_mem.storage.manifest import Manifest
@@ -31,6 +31,7 @@ _T = TypeVar("_T")
 
 NEIGHBORS = 128  # keys that each query of a retrieval head fetches
 _RECALL = 0.95
+_BACKEND, _DEFAULT_BACKEND = b"backend", "tree"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Store:
     def totals(self) -> Totals:
         return self._database.read(lambda table: self._contents(table).totals)
 
+    def backend(self) -> str:
+        return str(self._database.read(lambda table: table.get_json(_BACKEND, _DEFAULT_BACKEND)))
+
     def record(self, id: str) -> Record | None:
         return self._database.read(lambda table: self._contents(table).by_id(id))
 
@@ -90,7 +94,7 @@ class Store:
 
     def text(self, id: str) -> str:
         def read(table: Table) -> str:
-            files = self._files(self._known(self._contents(table), id))
+            files = self._files(self.known(self._contents(table), id))
             return files.text(0, int(files.starts[-1]))
 
         return self._database.read(read)
@@ -103,6 +107,7 @@ class Store:
             "model": model.name,
             "revision": model.revision,
             "retrieval_heads": [[head.layer, head.query] for head in self.manifest.profile.heads],
+            "index": self.backend(),
             "documents": totals.documents,
             "tokens": totals.tokens,
             "size_bytes": folder_bytes(self.path),
@@ -117,9 +122,7 @@ class Store:
     @contextmanager
     def draft(self, tokens: int, parts: range) -> Iterator[Draft]:
         """A place for a document's flushes. Whatever of it has not been published on exit is removed."""
-        for name in ("documents", "indexes", "pending"):  # made here, since archives and git drop empty folders
-            (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
-        sync_folder(self.path)
+        self._make_folders()
         self._sweep()
         name = folder_name(secrets.randbits(63))
         lock = self._pending.claim(name)
@@ -150,8 +153,9 @@ class Store:
         sync_folder(self._documents)
         samples = [] if self.totals().next_address else sample_queries()
         with self._changing() as store:
-            if not store.indexes:
-                store.indexes.extend(self._new_index(sample) for sample in samples)
+            if not store.contents.totals.next_address:
+                for index, sample in zip(store.indexes, samples, strict=True):
+                    index.tune(sample, NEIGHBORS, _RECALL)
             old = store.contents.by_id(id)
             self._remove(store, [old] if old else [])
             address = store.contents.totals.next_address
@@ -165,17 +169,24 @@ class Store:
 
     def set_cache_budget(self, cache_bytes: int) -> None:
         if cache_bytes != self.totals().cache_budget_bytes:
+            self._make_folders()
             with self._database.write() as table:
                 self._trim(self._contents(table), cache_bytes)
             self._sweep()
 
+    def rebuild(self, backend: str | None = None) -> None:
+        """Derives the key indexes afresh from their logs, as another back end if one is named."""
+        with self._changing(backend or self.backend()):
+            pass
+        self._sweep()
+
     def forget(self, ids: Iterable[str]) -> None:
         """Removes all of the documents, or none if one is unknown."""
         with self._changing() as store:
-            self._remove(store, [self._known(store.contents, id) for id in dict.fromkeys(ids)])
+            self._remove(store, [self.known(store.contents, id) for id in dict.fromkeys(ids)])
         self._sweep()
 
-    def _known(self, contents: Contents, id: str) -> Record:
+    def known(self, contents: Contents, id: str) -> Record:
         record = contents.by_id(id)
         if record is None:
             raise UnknownDocument(f"{self.path} has no document {id!r}. `retro-mem list` shows the ids.")
@@ -188,44 +199,56 @@ class Store:
                 store.lexical.delete(record.address, store.open(record).terms)
                 store.contents.remove(record)
             for index in store.indexes:
-                index.remove(np.concatenate([record.address + np.arange(record.tokens) for record in records]))
+                index.remove(addresses(records))
 
     def _trim(self, contents: Contents, cache_bytes: int | None) -> None:
         folders = contents.trim_cache(contents.totals.cache_budget_bytes if cache_bytes is None else cache_bytes)
         if folders:
             self._pending.mark(map(folder_name, folders))
 
-    def _new_index(self, sample_queries: NDArray[Any]) -> "Index":
-        from retro_mem.indexers import TreeIndex
-
-        index = TreeIndex(self.manifest.model.head_dim).move_to(self._arrays)
-        index.tune(sample_queries, NEIGHBORS, _RECALL)
-        return index
-
     @contextmanager
-    def _changing(self) -> Iterator[Snapshot]:
+    def _changing(self, backend: str | None = None) -> Iterator[Snapshot]:
+        """One commit. With a `backend`, the indexes are first rebuilt as that."""
+        self._make_folders()
         with self._database.write() as table:
+            if backend is not None:
+                table.put_json(_BACKEND, backend)
+                self._indexes = self._restore(table, rebuild=True)
             store = self._snapshot(table)
             yield store
-            for number, index in enumerate(store.indexes):
-                index.commit(table / f"index-{number}", self._arrays)
-            if store.indexes:
-                sync_folder(self.path / "indexes")
+            for index, part in zip(store.indexes, self._index_tables(table), strict=True):
+                index.commit(part, self._arrays)
+            sync_folder(self.path / "indexes")
+
+    def _make_folders(self) -> None:
+        for name in ("documents", "indexes", "pending"):  # not made with the store, as archives drop empty folders
+            if not (self.path / name).is_dir():
+                (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
+                sync_folder(self.path)
 
     def _sweep(self) -> None:
-        """Removes the files that the latest commit does not name, and that no live draft owns."""
+        """Frees the files and pages that the latest commit does not name, and that no live draft owns."""
         with self._database.alone() as table:
             self._pending.sweep(self._contents(table).files_in_use)
-            self._arrays.sweep(array for index in self._snapshot(table).indexes for array in index.arrays())
+            self._arrays.sweep(part.get(b"state") for part in self._index_tables(table))
+            for index in self._indexes or ():
+                index.settle()
 
     def _snapshot(self, table: Table) -> Snapshot:
-        from retro_mem.indexers import TreeIndex
         from retro_mem.indexers.lexical import LexicalIndex
 
         if self._indexes is None:
-            tables = [table / f"index-{number}" for number in range(len(self.manifest.profile.key_heads))]
-            self._indexes = [TreeIndex.restore(part, self._arrays) for part in tables if part.get(b"state")]
+            self._indexes = self._restore(table, rebuild=False)
         return Snapshot(self._contents(table), self._indexes, LexicalIndex(table / "terms"), self._files)
+
+    def _restore(self, table: Table, rebuild: bool) -> "list[Index]":
+        from retro_mem.indexers.backends import make_index
+
+        backend, dim = table.get_json(_BACKEND, _DEFAULT_BACKEND), self.manifest.model.head_dim
+        return [make_index(backend, dim).restore(part, self._arrays, rebuild) for part in self._index_tables(table)]
+
+    def _index_tables(self, table: Table) -> list[Table]:
+        return [table / f"index-{number}" for number in range(len(self.manifest.profile.key_heads))]
 
     def _drop_indexes(self, _: Table) -> None:
         self._indexes = None

@@ -7,9 +7,13 @@ from typing import Any
 
 import click
 
-from retro_mem.cli.options import json_option, model_options, open_memory, store_argument
+from retro_mem.cli.options import json_option, model_options, open_memory, store_argument, stored_ids
 from retro_mem.cli.output import echo, echo_json, echo_passages
 from retro_mem.corpus.documents import read_text
+
+_document_option = click.option(
+    "-d", "--document", "names", multiple=True, metavar="ID", help="Recall from this document only. May be repeated."
+)
 
 
 def _text(argument: str) -> str:
@@ -21,9 +25,12 @@ def _text(argument: str) -> str:
 @click.argument("question")
 @click.option("-k", type=click.IntRange(min=1), help="Passages to answer from.  [default: as suits the model]")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=64, show_default=True, help="Longest answer.")
+@_document_option
 @json_option
 @model_options
-def ask(store: Path, question: str, k: int | None, max_new_tokens: int, as_json: bool, **model: Any) -> None:
+def ask(
+    store: Path, question: str, k: int | None, max_new_tokens: int, names: tuple[str, ...], as_json: bool, **model: Any
+) -> None:
     """Answer a question, then show the sources.
 
     A QUESTION of - is read from standard input.
@@ -33,7 +40,13 @@ def ask(store: Path, question: str, k: int | None, max_new_tokens: int, as_json:
     """
     with open_memory(store, create=False, **model) as memory:
         on_text = None if as_json else lambda piece: echo(piece, end="")
-        answer = memory.ask(_text(question), k=k, max_new_tokens=max_new_tokens, on_text=on_text)
+        answer = memory.ask(
+            _text(question),
+            k=k,
+            documents=stored_ids(store, names) or None,
+            max_new_tokens=max_new_tokens,
+            on_text=on_text,
+        )
     if as_json:
         echo_json({"answer": answer.text, "sources": [asdict(source) for source in answer.sources]})
     else:
@@ -47,9 +60,10 @@ def ask(store: Path, question: str, k: int | None, max_new_tokens: int, as_json:
 @store_argument
 @click.argument("query")
 @click.option("-k", type=click.IntRange(min=1), default=5, show_default=True, help="Passages to find.")
+@_document_option
 @json_option
 @model_options
-def search(store: Path, query: str, k: int, as_json: bool, **model: Any) -> None:
+def search(store: Path, query: str, k: int, names: tuple[str, ...], as_json: bool, **model: Any) -> None:
     """Find the passages that best match a query.
 
     A QUERY of - is read from standard input.
@@ -58,7 +72,7 @@ def search(store: Path, query: str, k: int, as_json: bool, **model: Any) -> None
     retro-mem search notes.mem "sign-off" -k 3
     """
     with open_memory(store, create=False, **model) as memory:
-        passages = memory.search(_text(query), k)
+        passages = memory.search(_text(query), k, documents=stored_ids(store, names) or None)
     if as_json:
         echo_json([asdict(passage) for passage in passages])
     else:

@@ -7,9 +7,18 @@ from typing import Any
 
 import click
 
-from retro_mem.cli.options import json_option, model_options, open_memory, open_store, size, store_argument
+from retro_mem.cli.options import (
+    index_option,
+    json_option,
+    model_options,
+    open_memory,
+    open_store,
+    size,
+    store_argument,
+    stored_ids,
+)
 from retro_mem.cli.output import echo, echo_json
-from retro_mem.corpus.documents import Document, file_id, read_file, read_text
+from retro_mem.corpus.documents import Document, read_file, read_text
 from retro_mem.units import format_size
 
 
@@ -25,6 +34,7 @@ from retro_mem.units import format_size
     metavar="SIZE",
     help="Disk for keys and values, which speed up answers. The store remembers it.  [default: 4GB]",
 )
+@index_option
 @json_option
 @model_options
 def add(
@@ -78,14 +88,27 @@ def forget(store: Path, ids: tuple[str, ...], as_json: bool) -> None:
     \b
     retro-mem forget notes.mem handbook.txt safe
     """
+    known = stored_ids(store, ids)
     with open_store(store) as opened:
-        known = [file_id(id) if not opened.record(id) and opened.record(file_id(id)) else id for id in ids]
-        known = list(dict.fromkeys(known))
         opened.forget(known)
     if as_json:
         echo_json(known)
     else:
         echo("\n".join(f"forgot {id}" for id in known))
+
+
+@click.command()
+@store_argument
+@index_option
+def rebuild(store: Path, index: str | None) -> None:
+    """Build the key indexes afresh, without running the model.
+
+    \b
+    retro-mem rebuild notes.mem --index faiss:HNSW32,SQ8
+    """
+    with open_store(store) as opened:
+        opened.rebuild(index)
+        echo(f"rebuilt {opened.totals().tokens:,} tokens as {opened.backend()}")
 
 
 @click.command("list")

@@ -49,6 +49,7 @@ for command in (
     documents.forget,
     documents.list_documents,
     documents.info,
+    documents.rebuild,
     models.calibrate,
 ):
     main.add_command(command)

@@ -1,12 +1,13 @@
 """Arguments and options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from retro_mem.corpus.documents import file_id
 from retro_mem.errors import InvalidInput
 from retro_mem.units import parse_size
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 store_argument = click.argument("store", type=click.Path(path_type=Path, readable=False))
+index_option = click.option(
+    "--index", metavar="NAME", help="tree, exact or faiss:FACTORY. The store remembers it.  [default: tree]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -48,6 +52,13 @@ def open_store(path: Path) -> "closing[Store]":
     from retro_mem.store import Store
 
     return closing(Store(path.expanduser()))
+
+
+def stored_ids(path: Path, names: Iterable[str]) -> list[str]:
+    """Each name as it is, unless it is another path to a file that the store holds."""
+    with open_store(path) as store:
+        ids = [file_id(name) if not store.record(name) and store.record(file_id(name)) else name for name in names]
+    return list(dict.fromkeys(ids))
 
 
 def open_memory(path: Path, create: bool, **options: Any) -> "Memory":

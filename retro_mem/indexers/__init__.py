@@ -2,6 +2,8 @@
 
 from retro_mem.indexers.base import Index, Neighbors, Tuning
 from retro_mem.indexers.exact import ExactIndex
+from retro_mem.indexers.faiss import FaissIndex
 from retro_mem.indexers.tree.index import TreeIndex
+from retro_mem.indexers.tree.settings import TreeSettings
 
-__all__ = ["ExactIndex", "Index", "Neighbors", "TreeIndex", "Tuning"]
+__all__ = ["ExactIndex", "FaissIndex", "Index", "Neighbors", "TreeIndex", "TreeSettings", "Tuning"]

@@ -1,21 +1,31 @@
 """The contract that every index keeps."""
 
+import json
+import os
 import threading
+import warnings
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from retro_mem.errors import InvalidInput
+from retro_mem.errors import InvalidInput, StoreError
+from retro_mem.indexers.home import Home
 from retro_mem.indexers.inputs import as_count, as_ids, as_vectors, like
 from retro_mem.indexers.log import KeyLog
 from retro_mem.indexers.scan import scan
+from retro_mem.indexers.tuning import MAX_SAMPLE, Target
 from retro_mem.kernels.codes import unit_rows
 from retro_mem.kernels.jit import Array
-from retro_mem.storage.arrays import ArrayFolder, GrowingArray
+from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.catalog import Table
+
+_T = TypeVar("_T")
 
 METRICS = ("ip", "l2", "cosine")
 MAX_DIM = 16_384
@@ -54,10 +64,12 @@ class Index(ABC):
         self.dim, self.metric = as_count(dim, "dim", MAX_DIM), metric
         self._folder = ArrayFolder()
         self._log = KeyLog(self.dim, self._folder)
+        self._target: Target | None = None
+        self._home: Home | None = None
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
-        return len(self._log)
+        return self._reading(lambda: len(self._log))
 
     def add(self, keys: Any, ids: Any = None) -> Any:
         """Adds keys [N, dim] and returns their ids, which count on from the highest yet unless given.
@@ -65,15 +77,18 @@ class Index(ABC):
         An id that is already there gets the new key. One id twice in a batch is refused.
         """
         vectors = self._vectors(keys, "keys")
-        with self._lock:
-            numbers = np.arange(len(vectors)) + self._log.next_id if ids is None else _new_ids(ids, len(vectors))
+        numbers = None if ids is None else _new_ids(ids, len(vectors))
+        with self._changing():
+            if numbers is None:
+                numbers = np.arange(len(vectors)) + self._log.next_id
             self.extend([(vectors, numbers)])
         return like(keys, numbers)
 
     def remove(self, ids: Any) -> int:
         """Returns how many keys were removed. Ids that are not there are ignored."""
-        with self._lock:
-            rows = self._rows(ids)
+        numbers = as_ids(ids)
+        with self._changing():
+            rows = self._rows(numbers)
             if len(rows):
                 self._log.kill(rows)
                 self._changed(added=rows[:0], removed=rows)
@@ -82,27 +97,70 @@ class Index(ABC):
     def get(self, ids: Any) -> Any:
         """The keys [N, dim] of some ids: of unit length under "cosine", else as they were added."""
         numbers = as_ids(ids)
-        with self._lock:
+
+        def get() -> Array:
             rows = self._log.find(numbers)
             if (rows < 0).any():
                 raise KeyError(f"The index has no id {numbers[rows.argmin()]}.")
-            return like(ids, self._log.keys.data[rows])
+            return self._log.keys.data[rows]
+
+        return like(ids, self._reading(get))
 
     def search(self, queries: Any, k: int, *, ids: Any = None) -> Neighbors:
         """The best k keys for each of queries [Q, dim], among `ids` if given. All k come back if k keys match."""
         vectors, k = self._vectors(queries, "queries"), as_count(k, "k", MAX_K)
-        with self._lock:
-            scores, found = self._search(vectors, k, None if ids is None else self._rows(ids))
+        scores, found = self._reading(
+            lambda: self._search(vectors, k, None if ids is None else self._rows(as_ids(ids)))
+        )
         return Neighbors(like(queries, scores), like(queries, found))
 
     def tune(self, queries: Any, k: int = 32, recall: float = 0.9) -> Tuning:
-        """Adapts to sample queries, and from now on keeps to the fastest setting that finds `recall` of the best k."""
+        """Adapts to sample queries, and from now on keeps to the fastest setting that finds `recall` of the best k.
+
+        If even its widest search falls short, it warns, and searches exactly.
+        """
         vectors, k = self._vectors(queries, "queries"), as_count(k, "k", MAX_K)
         if not 0 < recall <= 1 or not len(vectors):
             raise InvalidInput(f"tune needs queries and a recall in (0, 1], not {len(vectors)} and {recall}.")
+        with self._changing():
+            sample = np.random.default_rng(0).permutation(len(vectors))[:MAX_SAMPLE]
+            self._target = Target(vectors[sample], k, float(recall))
+            measured, reached = self._tune(), not self._fell_short
+        if not reached:
+            message = (
+                f"A recall of {recall} is out of this index's reach: it gets {measured:.3f}. Search will be exact."
+            )
+            warnings.warn(message, stacklevel=2)
+        return Tuning(measured, reached)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the index to a folder, atomically. To the one that it was loaded from, it writes what has changed."""
         with self._lock:
-            measured = self._tune(vectors, k, recall)
-        return Tuning(measured, measured >= recall)
+            if self._home is not None and self._home.path == Path(path).resolve():
+                self._home.save(self.commit)
+                self.settle()
+            else:
+                with closing(Home(Path(path), lambda _: None, create=True)) as home:
+                    home.save(self.commit)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Maps a saved index, which may exceed RAM. Changes are this object's own until `save`."""
+        with closing(Home(Path(path), lambda _: None)) as home:
+            state = json.loads(home.state() or "{}")
+        if state.get("kind") != cls.kind:
+            raise StoreError(f"{path} holds {state.get('kind', 'no')} index, not {cls.kind}. Load it with that class.")
+        index = cls(state["dim"], state["metric"], **state["options"])
+        opened = weakref.proxy(index)  # no cycle, so that dropping the index frees the folder's lock at once
+        index._home = home = Home(Path(path), lambda table: opened.restore(table, opened._home.arrays))
+        weakref.finalize(index, home.close)
+        home.read(lambda: None)
+        return index
+
+    def close(self) -> None:
+        """Lets go of the folder of a loaded index. Unsaved changes are dropped."""
+        if self._home is not None:
+            self._home.close()
 
     # For a store, which keeps its indexes in its own folder and catalog.
 
@@ -121,28 +179,35 @@ class Index(ABC):
         if len(self._log.ids) > first:
             self._changed(np.arange(first, len(self._log.ids), dtype=np.int32), np.concatenate(replaced))
 
-    def move_to(self, folder: ArrayFolder) -> Self:
-        """Has a new index keep its arrays in `folder`."""
-        self._folder, self._log = folder, KeyLog(self.dim, folder)
-        self._rebuild()
-        return self
-
     def commit(self, table: Table, folder: ArrayFolder) -> None:
         """Makes the arrays durable in `folder`, and records in `table` all that `restore` needs."""
         state = {"kind": self.kind, "dim": self.dim, "metric": self.metric, "options": self._options()}
+        if self._target is not None:
+            table.put_large("queries", self._target.queries.tobytes())
+            state["target"] = {"k": self._target.k, "recall": self._target.recall}
         table.put_json(b"state", {**state, "log": self._log.save(folder), "derived": self._save(table, folder)})
 
-    @classmethod
-    def restore(cls, table: Table, folder: ArrayFolder) -> Self:
-        """Maps a committed index. Nothing is rebuilt."""
-        state = table.get_json(b"state")
-        index = cls(state["dim"], state["metric"], **state["options"])
-        index._folder, index._log = folder, KeyLog(index.dim, folder, state["log"])
-        index._open(table, state["derived"])
-        return index
+    def settle(self) -> None:  # noqa: B027
+        """Called once a commit has gone through, and before any other change."""
 
-    def arrays(self) -> list[GrowingArray]:
-        return list(self._log.arrays.values())
+    def restore(self, table: Table, folder: ArrayFolder, rebuild: bool = False) -> Self:
+        """Maps what was committed, or starts empty in `folder`. With `rebuild`, any back end may have committed it."""
+        state = table.get_json(b"state", {})
+        if (
+            state
+            and not rebuild
+            and (state["kind"], state["dim"], state["metric"]) != (self.kind, self.dim, self.metric)
+        ):
+            raise StoreError(f"{folder.path} now holds another kind of index. Load it again.")
+        self._folder, self._log, self._target = folder, KeyLog(self.dim, folder, state.get("log")), None
+        if "target" in state:
+            queries = np.frombuffer(table.get_large("queries"), np.float32).reshape(-1, self.dim)
+            self._target = Target(queries, **state["target"])
+        if rebuild:
+            self._rebuild()
+        elif state:
+            self._open(table, state["derived"])
+        return self
 
     # What a back end supplies. It speaks of keys by their rows in the log.
 
@@ -152,11 +217,17 @@ class Index(ABC):
     def _update(self, added: Array, removed: Array) -> None:  # noqa: B027
         """Follows a change that the log has already had."""
 
-    def _rebuild(self) -> None:  # noqa: B027
-        """Derives everything afresh from the log."""
-
-    def _tune(self, queries: Array, k: int, recall: float) -> float:
+    def _rebuild(self) -> float:
+        """Derives everything afresh from the log. Returns the recall on the target's queries."""
         return 1.0
+
+    def _tune(self) -> float:
+        """Follows a new target. Returns the recall on its queries."""
+        return 1.0
+
+    @property
+    def _fell_short(self) -> bool:
+        return False
 
     def _options(self) -> dict[str, Any]:
         return {}
@@ -166,6 +237,17 @@ class Index(ABC):
 
     def _open(self, table: Table, state: dict[str, Any]) -> None:  # noqa: B027
         """The inverse of `_save`."""
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            if self._home is not None:
+                self._home.begin_change()
+            yield
+
+    def _reading(self, work: Callable[[], _T]) -> _T:
+        with self._lock:
+            return work() if self._home is None else self._home.read(work)
 
     def _changed(self, added: Array, removed: Array) -> None:
         if self._log.mostly_dead:  # the work is then less than what was removed since the last time
@@ -177,8 +259,8 @@ class Index(ABC):
     def _scan(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
         return scan(self._log, queries, self._log.live_rows() if rows is None else rows, k, self.metric == "l2")
 
-    def _rows(self, ids: Any) -> Array:
-        rows = np.sort(self._log.find(as_ids(ids)))
+    def _rows(self, ids: Array) -> Array:
+        rows = np.sort(self._log.find(ids))
         return rows[np.diff(rows, prepend=-1) > 0]
 
     def _vectors(self, values: Any, what: str) -> Array:

@@ -1,4 +1,4 @@
-"""Finds the least search effort that meets a recall target."""
+"""Finds the cheapest search that meets a recall target."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import numpy as np
 from retro_mem.kernels.jit import Array
 
 MAX_SAMPLE = 1024
+_RESCORED = (1.125, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 64)
+_FIRST_TRIED = _RESCORED.index(4)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,18 @@ class Target:
     queries: Array
     k: int
     recall: float
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How widely to look (leaves, lists or graph nodes), and how many times k of the finds get an exact score."""
+
+    beam: int
+    rescored: float
+
+
+EXACT = Effort(0, 1)
+"""Every key is scored, since no approximate search meets the target."""
 
 
 def recalls(scores: Array, truth: Array) -> Array:
@@ -30,14 +44,34 @@ def assured(shares: Array) -> float:
     return float(shares.mean() - 2 * shares.std() / np.sqrt(len(shares)))
 
 
-def least_effort(suffices: Callable[[int], bool], low: int, high: int) -> int | None:
-    """The least effort in [low, high] that suffices, to within 3%, or None. Small efforts are tried first."""
-    failed, effort = low - 1, low
-    while not suffices(effort):
-        if effort >= high:
-            return None
-        failed, effort = effort, min(high, 2 * effort)
-    while effort - failed > max(1, effort // 32):
-        middle = (failed + effort) // 2
-        failed, effort = (failed, middle) if suffices(middle) else (middle, effort)
-    return effort
+def cheapest_effort(
+    suffices: Callable[[Effort], bool], cost: Callable[[Effort], float], guess: int, widest: int
+) -> Effort | None:
+    """Walks from a middling amount of rescoring, down and then up, for as long as that lowers the cost."""
+    best = _least_beam(suffices, _RESCORED[_FIRST_TRIED], guess, widest)
+    for steps in (_RESCORED[:_FIRST_TRIED][::-1] if best else (), _RESCORED[_FIRST_TRIED + 1 :]):
+        for rescored in steps:
+            if best is None:
+                best = _least_beam(suffices, rescored, guess, widest)
+                continue
+            affordable = [
+                beam for beam in range(1, min(widest, 2 * best.beam) + 1) if cost(Effort(beam, rescored)) < cost(best)
+            ]
+            found = affordable and _least_beam(suffices, rescored, min(best.beam, affordable[-1]), affordable[-1])
+            if not found:
+                break
+            best = found
+    return best
+
+
+def _least_beam(suffices: Callable[[Effort], bool], rescored: float, guess: int, widest: int) -> Effort | None:
+    """To within 3%. Strides away from the guess lengthen until they pass the answer, which is then bisected."""
+    fails, works, beam, stride = 0, widest + 1, max(1, min(guess, widest)), 0.06
+    while works - fails > max(1, works // 32) or (works > widest > fails):
+        fails, works = (fails, beam) if suffices(Effort(beam, rescored)) else (beam, works)
+        if works > widest:
+            beam = min(widest, int(beam * (1 + stride)) + 1)
+        else:
+            beam = (fails + works) // 2 if fails else max(1, int(beam / (1 + stride)))
+        stride = min(1, 2 * stride)
+    return Effort(works, rescored) if works <= widest else None

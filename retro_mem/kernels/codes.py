@@ -43,7 +43,7 @@ def square_distance(a: Array, b: Array) -> float:
     total = np.float32(0)
     for i in range(len(a)):
         total += (a[i] - b[i]) ** 2
-    return total  # type: ignore[return-value]
+    return total
 
 
 @kernel
@@ -60,7 +60,7 @@ def encode(points: Array) -> Array:
         for i in range(dim):
             code = np.int32(np.rint(points[n, i] * inverse))
             codes[n, i] = code + 128
-            energy += code * code  # type: ignore[assignment]
+            energy += code * code
         fields[n, SCALE] = peak / 127
         fields[n, ROUTE] = -0.5 * energy * (peak / 127) ** 2
     return entries

@@ -17,17 +17,17 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"
 
 
 def kernel(function: _F) -> _F:
-    return njit(**_OPTIONS)(function)  # type: ignore[no-any-return]
+    return njit(**_OPTIONS)(function)
 
 
 def inner(function: _F) -> _F:
     """For a kernel that allocates nothing. It then pays for no reference counts."""
-    return njit(_nrt=False, **_OPTIONS)(function)  # type: ignore[no-any-return]
+    return njit(_nrt=False, **_OPTIONS)(function)
 
 
 def summing(function: _F) -> _F:
     """An `inner` kernel whose sums may be reordered, which lets LLVM vectorize them."""
-    return njit(_nrt=False, fastmath={"reassoc", "contract", "nsz"}, **_OPTIONS)(function)  # type: ignore[no-any-return]
+    return njit(_nrt=False, fastmath={"reassoc", "contract", "nsz"}, **_OPTIONS)(function)
 
 
 def thread_count() -> int:

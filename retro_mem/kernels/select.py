@@ -72,7 +72,7 @@ def exact_score(query: Array, keys: Array, row: int, l2: bool) -> float:
     else:
         for i in range(len(query)):
             total += query[i] * keys[row, i]
-    return total  # type: ignore[return-value]
+    return total
 
 
 @kernel

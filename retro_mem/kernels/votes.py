@@ -4,7 +4,7 @@ import numpy as np
 
 from retro_mem.kernels.jit import Array, kernel
 
-_SATURATION = 1.2  # BM25's k1
+SATURATION = 1.2  # BM25's k1
 
 
 @kernel
@@ -29,6 +29,6 @@ def spread_votes(places: Array, ends: Array, addresses: Array, weights: Array, b
                 place += 1
         for place in touched[:count]:
             vote, votes[place] = votes[place], 0
-            scores[place] += vote if best_only else weights[start] * vote * (_SATURATION + 1) / (vote + _SATURATION)
+            scores[place] += vote if best_only else weights[start] * vote * (SATURATION + 1) / (vote + SATURATION)
         start = end
     return scores

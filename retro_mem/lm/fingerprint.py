@@ -16,13 +16,14 @@ def fingerprint(model: Any, vocabulary: dict[str, int]) -> Fingerprint:
 
     Parameters count by value alone, since transformers renames and reorders them between releases.
     """
-    signs, magnitudes = [], []
+    parameters = []
     for parameter in model.parameters():
         sample = parameter.detach().reshape(-1)[:: parameter.numel() // _SAMPLED_VALUES | 1].float().cpu()
-        signs.append(hashlib.sha256(torch.signbit(sample).numpy().tobytes()).digest())
-        magnitudes.append(float(f"{sample.abs().mean():.4g}"))
+        signs = hashlib.sha256(torch.signbit(sample).numpy().tobytes()).digest()
+        parameters.append((signs, float(f"{sample.abs().mean():.4g}")))
+    parameters.sort()
     return Fingerprint(
-        signs=hashlib.sha256(b"".join(sorted(signs))).hexdigest(),
-        magnitudes=sorted(magnitudes),
+        signs=hashlib.sha256(b"".join(signs for signs, _ in parameters)).hexdigest(),
+        magnitudes=[magnitude for _, magnitude in parameters],
         tokenizer=hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest(),
     )

@@ -83,7 +83,7 @@ def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: A
     elif device is not None or dtype is not None:
         raise InvalidInput("A loaded model keeps its own device and dtype. Move it with model.to(), or pass its name.")
     else:
-        name = model.name_or_path and canonical_name(model.name_or_path)
+        name = canonical_name(str(model.name_or_path))
         if not name and tokenizer is None:
             raise ModelError("This model was not loaded from a name or a folder, so pass its tokenizer too.")
     if tokenizer is None:

@@ -11,7 +11,7 @@ from retro_mem.lm.reading import keys_and_values
 from retro_mem.lm.stream import Stream
 from retro_mem.lm.votes import STRIDE_TOKENS, score_places
 from retro_mem.storage.contents import GAP_TOKENS, PASSAGE_TOKENS
-from retro_mem.storage.documents import DocumentFiles
+from retro_mem.storage.documents import DocumentFiles, addresses
 from retro_mem.store import Snapshot, Store
 
 CLOSE_MARGIN = 4.0  # a passage that trails the best by more than this rarely overtakes it
@@ -22,10 +22,12 @@ _RERANKED_TOKENS = 64  # of the question, from its end
 _LIKELIHOOD_WEIGHT = 0.35
 
 
-def recall(engine: Engine, store: Store, text: str, question: list[int], k: int) -> list[Span]:
-    """The best k passages for a question's text and tokens, best first, none overlapping."""
+def recall(
+    engine: Engine, store: Store, text: str, question: list[int], k: int, documents: Sequence[str] | None
+) -> list[Span]:
+    """The best k passages for a question's text and tokens, best first, none overlapping. `documents` limits them."""
     queries = engine.head_queries(row(question), store.manifest.profile.heads)
-    spans = store.read(lambda snapshot: _candidates(snapshot, store, text, queries, max(k, _MOST_RERANKED)))
+    spans = store.read(lambda snapshot: _candidates(snapshot, store, text, queries, max(k, _MOST_RERANKED), documents))
     _rerank(engine, _contenders(engine, spans), question[-_RERANKED_TOKENS:])
     chosen: list[Span] = []
     for span in sorted(spans, key=lambda span: -span.score)[:k]:
@@ -50,13 +52,18 @@ def place(engine: Engine, spans: Sequence[Span]) -> Stream:
     return stream
 
 
-def _candidates(snapshot: Snapshot, store: Store, text: str, queries: list[Array], count: int) -> list[Span]:
-    if not snapshot.contents.totals.tokens:
+def _candidates(
+    snapshot: Snapshot, store: Store, text: str, queries: list[Array], count: int, documents: Sequence[str] | None
+) -> list[Span]:
+    among = None
+    if documents is not None:
+        among = addresses([store.known(snapshot.contents, id) for id in documents])
+    if not (snapshot.contents.totals.tokens if among is None else len(among)):
         return []
     spans: list[Span] = []
     by_document: dict[int, tuple[DocumentFiles, list[Span]]] = {}
     taken: set[int] = set()
-    places, scores = score_places(snapshot, store.manifest.profile, text, queries)
+    places, scores = score_places(snapshot, store.manifest.profile, text, queries, among)
     for centre, score in zip(places.tolist(), scores.tolist(), strict=True):
         if centre in taken:
             continue

@@ -43,10 +43,15 @@ class _Voters:
         return spread_votes(places, ends, np.concatenate(self.addresses), weights, bell, best_only)
 
 
-def score_places(store: Snapshot, profile: Profile, question: str, queries: Sequence[Array]) -> tuple[Array, Array]:
-    """Addresses that a passage could be centred on, and their scores, best first. `queries` are each head's [T, D]."""
-    words, pairs = (_term_voters(store, terms) for terms in find_terms(question))
-    heads = _head_voters(store, profile, queries)
+def score_places(
+    store: Snapshot, profile: Profile, question: str, queries: Sequence[Array], among: Array | None
+) -> tuple[Array, Array]:
+    """Addresses that a passage could be centred on, and their scores, best first.
+
+    `queries` are each head's [T, D]. Only hits on the sorted addresses `among` vote, if those are given.
+    """
+    words, pairs = (_term_voters(store, terms, among) for terms in find_terms(question))
+    heads = _head_voters(store, profile, queries, among)
     rarest = np.concatenate([np.empty(0, np.int64), *sorted(words.addresses + pairs.addresses, key=len)])
     cells = np.unique(np.concatenate([rarest[:_SEED_OCCURRENCES], *heads.addresses]) // STRIDE_TOKENS)
     places = np.unique(cells[:, None] + np.arange(-2, 4)) * STRIDE_TOKENS
@@ -60,23 +65,30 @@ def score_places(store: Snapshot, profile: Profile, question: str, queries: Sequ
     return places[order], scores[order]
 
 
-def _term_voters(store: Snapshot, terms: Terms) -> _Voters:
+def _term_voters(store: Snapshot, terms: Terms, among: Array | None) -> _Voters:
     """Each distinct term votes with BM25's inverse document frequency, over passages."""
-    voters, passages = _Voters([], []), store.contents.totals.passages
+    voters, passages = _Voters([], []), store.contents.totals.passages if among is None else _passages(among)
     for term in np.unique(terms.hashes):
         addresses = store.lexical.occurrences(int(term))
+        if among is not None:
+            addresses = addresses[among[among.searchsorted(addresses, "right") - 1] == addresses]
         if len(addresses):
-            holding = 1 + np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS))
+            holding = _passages(addresses)
             voters.addresses.append(addresses)
             voters.weights.append(np.full(len(addresses), np.log1p((passages - holding + 0.5) / (holding + 0.5))))
     return voters
 
 
-def _head_voters(store: Snapshot, profile: Profile, queries: Sequence[Array]) -> _Voters:
+def _passages(addresses: Array) -> int:
+    return 1 + int(np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS)))
+
+
+def _head_voters(store: Snapshot, profile: Profile, queries: Sequence[Array], among: Array | None) -> _Voters:
     """Each query votes with how far a key leads the last one that it fetched."""
-    voters, k = _Voters([], []), min(NEIGHBORS, store.contents.totals.tokens)
+    voters, k = _Voters([], []), min(NEIGHBORS, store.contents.totals.tokens if among is None else len(among))
     for head, asked in zip(profile.heads, queries, strict=True):
-        scores, addresses = store.indexes[profile.key_heads.index((head.layer, head.key))].search(asked, k)
+        index = store.indexes[profile.key_heads.index((head.layer, head.key))]
+        scores, addresses = index.search(asked, k, ids=among)
         voters.addresses.extend(addresses)
         voters.weights.extend((scores - scores[:, -1:]) * head.weight / len(profile.heads))
     return voters

@@ -117,10 +117,10 @@ class ArrayFolder:
         array.sync()
         return {"file": array.path.name, "length": len(array)}
 
-    def sweep(self, in_use: Iterable[GrowingArray]) -> None:
-        """Removes every other array's file. The caller must keep other writers out."""
-        kept = {array.path for array in in_use}
+    def sweep(self, states: Iterable[bytes | None]) -> None:
+        """Removes each array's file that none of the committed `states` names. The caller must keep writers out."""
+        kept = {name for state in states for name in _FILE_NAME.findall((state or b"").decode())}
         for file in list(self.path.glob("*.bin")) if self.path else ():
-            if _FILE_NAME.fullmatch(file.name) and file not in kept:
+            if _FILE_NAME.fullmatch(file.name) and file.name not in kept:
                 with suppress(PermissionError):  # Windows keeps a file that a reader has mapped, until a later sweep
                     file.unlink()

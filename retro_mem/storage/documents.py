@@ -10,6 +10,7 @@
 """
 
 import mmap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,12 @@ class Record:
     digest: str
     folder: int
     section_bytes: list[int]
+
+
+def addresses(records: Iterable[Record]) -> NDArray[np.int64]:
+    """Of every token of some documents, in order."""
+    spans = sorted({(record.address, record.address + record.tokens) for record in records})
+    return np.concatenate([np.arange(*span) for span in [(0, 0), *spans]])
 
 
 def folder_name(folder: int) -> str:

@@ -13,6 +13,11 @@ _NAME = "manifest.json"
 _KIND = "retro-mem store"
 
 
+def require_known_format(folder: Path, found: int) -> None:
+    if found > FORMAT:
+        raise StoreError(f"{folder} has format {found}, and this release reads up to {FORMAT}. Upgrade retro-mem.")
+
+
 @dataclass(frozen=True)
 class Fingerprint:
     """Identifies weights and a tokenizer, whatever their dtype or device."""
@@ -99,11 +104,7 @@ class Manifest:
             fields = json.loads((folder / _NAME).read_bytes())
             if fields["kind"] != _KIND:
                 raise ValueError(fields["kind"])
-            if fields["format"] > FORMAT:
-                raise StoreError(
-                    f"{folder} has store format {fields['format']}, and this release reads up to {FORMAT}. "
-                    "Upgrade retro-mem."
-                )
+            require_known_format(folder, fields["format"])
             model = ModelRecord(**{**fields["model"], "fingerprint": Fingerprint(**fields["model"]["fingerprint"])})
             return Manifest(model, Profile.from_json(fields["profile"]), fields["format"])
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:

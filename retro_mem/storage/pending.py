@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from retro_mem.storage.files import PRIVATE_FILE, PRIVATE_FOLDER, private, sync_folder
+from retro_mem.storage.files import PRIVATE_FILE, private, sync_folder
 
 
 class Pending:
@@ -27,7 +27,6 @@ class Pending:
         return lock
 
     def mark(self, names: Iterable[str]) -> None:
-        self._markers.mkdir(PRIVATE_FOLDER, exist_ok=True)
         for name in names:
             open(self._markers / name, "ab", opener=private).close()
         sync_folder(self._markers)

@@ -77,20 +77,23 @@ class Nodes:
         table.put_large("nodes", self.table.tobytes())
         saved = folder.save("pages", self.pages)
         if self.pages.path is not None and self.pages.path.parent == folder.path:
-            self._mark_committed()
+            self._committed.data[self._pages_in_use()] = True
         return saved
 
     def load(self, table: Table) -> None:
         self._table.append(np.frombuffer(table.get_large("nodes"), np.int32).reshape(-1, 4))
         self._committed.extend(len(self.pages))
         self._free_nodes = self.at_level(NONE).tolist()
-        self._mark_committed()
+        self.settle()
 
-    def _mark_committed(self) -> None:
-        committed = self._committed.data
-        committed[:] = False
-        committed[self.table[self.table[:, LEVEL] != NONE, PAGE]] = True
-        self._free_pages = np.flatnonzero(~committed).tolist()
+    def settle(self) -> None:
+        """Frees the pages that only earlier commits used. The table must be as it was last committed."""
+        self._committed.data[:] = False
+        self._committed.data[self._pages_in_use()] = True
+        self._free_pages = np.flatnonzero(~self._committed.data).tolist()
+
+    def _pages_in_use(self) -> Array:
+        return self.table[self.table[:, LEVEL] != NONE, PAGE]
 
     def _new_pages(self, count: int) -> Array:
         pages = _take(self._free_pages, self.pages, count)

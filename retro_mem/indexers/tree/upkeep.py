@@ -4,12 +4,10 @@ All leaves are at one depth, as in a B-tree, so no input can make the tree deep.
 parent. Every step works on many nodes of one level at once.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from retro_mem.errors import InvalidInput
 from retro_mem.indexers.tree.nodes import NONE, Nodes
+from retro_mem.indexers.tree.settings import TreeSettings
 from retro_mem.kernels import codes
 from retro_mem.kernels import tree as kernels
 from retro_mem.kernels.codes import REFERENCE, ROUTE, SEARCH
@@ -21,23 +19,6 @@ from retro_mem.storage.arrays import GrowingArray
 _NODES_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class TreeSettings:
-    leaf_size: int = 128
-    branching: int = 32
-    insert_beam: int = 4
-    refile: bool = True
-    code_dim: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.leaf_size not in range(LANES, 1025, LANES):
-            raise InvalidInput(f"leaf_size must be a multiple of {LANES} up to 1024, not {self.leaf_size}.")
-        if self.branching not in range(8, self.leaf_size + 1):
-            raise InvalidInput(f"branching must lie between 8 and leaf_size, not {self.branching}.")
-        if self.insert_beam < 1 or (self.code_dim is not None and self.code_dim < 1):
-            raise InvalidInput("insert_beam and code_dim must be at least 1.")
-
-
 class Tree:
     """With `spreads`, a label's SEARCH field is how far its keys lie from it; otherwise it is -|label|²/2."""
 
@@ -45,17 +26,25 @@ class Tree:
         self.nodes = nodes
         self._settings, self._spreads = settings, spreads
         self.root = int(nodes.create(1, level=0)[0]) if root is None else root
+        self._random = np.random.default_rng(len(nodes.table))
         self._leaf_of: GrowingArray | None = None  # by row of the log; made for the first delete
 
     @property
     def height(self) -> int:
         return int(self.nodes.table[self.root, LEVEL])
 
-    def insert(self, entries: Array, level: int = 0) -> None:
-        divided = self._file(entries, self._route(codes.decode(entries), level), level)
-        if self._settings.refile:
-            for level, nodes in divided.items():
-                self.refile(nodes, level)
+    def insert(self, entries: Array) -> None:
+        for level, nodes in self._file(
+            entries, self._route(codes.decode(entries), 0, self._settings.epsilon), 0
+        ).items():
+            self._refile(nodes, level)
+
+    def polish(self) -> None:
+        """One round of Lloyd's algorithm on each level, from the leaves up."""
+        for level in range(self.height):
+            self._relabel(self.nodes.at_level(level))
+            self._refile(self.nodes.at_level(level), level)
+            self._relabel(self.nodes.at_level(level))
 
     def delete(self, rows: Array) -> None:
         if self._leaf_of is None:
@@ -70,9 +59,9 @@ class Tree:
             self._take_out(leaves, rows[owners.searchsorted(leaves[0]) : owners.searchsorted(leaves[-1], "right")])
         self._merge(touched, level=0)
 
-    def refile(self, nodes: Array, level: int) -> None:
+    def _refile(self, nodes: Array, level: int) -> None:
         """Moves those entries of some nodes that lie nearer another label of the level."""
-        for batch in _batches(nodes):
+        for batch in _batches(nodes) if self._settings.refile else ():
             batch = batch[(self.nodes.table[batch, LEVEL] == level) & (batch != self.root)]
             if not len(batch):
                 continue
@@ -89,12 +78,28 @@ class Tree:
                 self._file(entries[moves], targets[moves], level)
                 self._merge(sources, level)
 
-    def relabel(self, nodes: Array) -> None:
-        """Moves each label to the mean of its node's entries."""
+    def _relabel(self, nodes: Array) -> None:
+        """Moves each label toward the mean of its node's entries, and each bias toward an even load."""
+        ema, balance = self._settings.ema, self._settings.balance
         for batch in _batches(nodes[(nodes != self.root) & (self.nodes.table[nodes, COUNT] > 0)]):
-            self.nodes.overwrite(self._labels(batch, *self.nodes.read(batch)), *self._label_places(batch))
+            entries, ends = self.nodes.read(batch)
+            means, variances = codes.summarize(codes.decode(entries), ends)
+            places, biases = self._label_places(batch), np.zeros(len(batch), np.float32)
+            if ema < 1 or balance:
+                old = self.nodes.entries_at(*places)
+                labels = codes.decode(old)
+                means += (1 - ema) * (labels - means)
+                usual = 2 / 3 * self._limit(self.nodes.table[batch[0], LEVEL])
+                biases = old.view(np.float32)[:, ROUTE] - codes.encode(labels).view(np.float32)[:, ROUTE]
+                biases += balance * variances * np.sign(usual - self.nodes.table[batch, COUNT])
+            new = self._labels(batch, entries, ends, means, variances)
+            new.view(np.float32)[:, ROUTE] += biases
+            self.nodes.overwrite(new, *places)
 
-    def _route(self, points: Array, level: int) -> Array:
+    def _limit(self, level: int) -> int:
+        return self._settings.branching if level else self.nodes.capacity
+
+    def _route(self, points: Array, level: int, epsilon: float = 0) -> Array:
         widths = np.full(self.height + 1, self._settings.insert_beam)
         widths[: level + 2] = 2
         targets, pages, table = np.empty((len(points), 2), np.int64), self.nodes.pages.data, self.nodes.table
@@ -103,19 +108,20 @@ class Tree:
             kernels.route(pages, table, self.root, widths, level, points[start:stop], targets[start:stop])
 
         in_parallel(work, len(points), least=256)
-        return targets[:, 0]
+        explores = self._random.random(len(points)) < epsilon
+        return np.where(explores, targets[:, 1], targets[:, 0])
 
     def _file(self, entries: Array, targets: Array, level: int) -> dict[int, Array]:
         """Puts entries into their targets, and splits those that overflow. Returns the split nodes of each level."""
         nodes, which, arrivals = np.unique(targets, return_inverse=True, return_counts=True)
         before = self.nodes.table[nodes, COUNT]
         # The root may fill its page: every search scans it, and one level less is the better trade.
-        limit = self.nodes.capacity if level in (0, self.height) else self._settings.branching
+        limit = self.nodes.capacity if level == self.height else self._limit(level)
         fits = before + arrivals <= limit
         placed = fits[which]
         self._append(entries[placed], targets[placed], level)
         # A label follows a leaf once for each tile that it gains, which spares most inserts a copy of the parent.
-        self.relabel(nodes[fits & ((level > 0) | ((before + arrivals) // LANES > before // LANES))])
+        self._relabel(nodes[fits & ((level > 0) | ((before + arrivals) // LANES > before // LANES))])
         return {} if fits.all() else self._split(nodes[~fits], entries[~placed], targets[~placed], level)
 
     def _split(self, nodes: Array, arrivals: Array, targets: Array, level: int) -> dict[int, Array]:
@@ -123,25 +129,25 @@ class Tree:
         owners = np.concatenate([np.repeat(nodes, self.nodes.table[nodes, COUNT]), targets])
         order = np.argsort(owners, kind="stable")
         entries, owners = np.concatenate([held, arrivals])[order], owners[order]
-        limit = self._settings.branching if level else self.nodes.capacity
-        order, ends = codes.split(codes.decode(entries), owners.searchsorted(nodes, "right"), limit)
+        points = codes.decode(entries)
+        order, ends = codes.split(points, owners.searchsorted(nodes, "right"), self._limit(level))
         entries, origins = entries[order], owners[ends - 1]
 
-        if nodes[0] == self.root:
-            self.root = int(self.nodes.create(1, level + 1)[0])
-            self._append(self._labels(nodes, entries, ends[-1:]), np.array([self.root]), level + 1)
         # Each node keeps its first cluster. The others become its siblings.
         parts, is_new = origins.copy(), np.diff(origins, prepend=NONE) == 0
         parts[is_new] = self.nodes.create(int(is_new.sum()), level)
+        labels = self._labels(parts, entries, ends, *codes.summarize(points[order], ends))
+        if nodes[0] == self.root:
+            self.root = int(self.nodes.create(1, level + 1)[0])
+            self._append(labels[:1], np.array([self.root]), level + 1)
         self.nodes.clear(nodes)
         self._append(entries, np.repeat(parts, np.diff(ends, prepend=0)), level)
-        labels = self._labels(parts, entries, ends)
         self.nodes.overwrite(labels[~is_new], *self._label_places(nodes))
         return {level: parts, **self._file(labels[is_new], self.nodes.table[origins[is_new], PARENT], level + 1)}
 
     def _merge(self, nodes: Array, level: int) -> None:
         """Dissolves those of `nodes` that have become small, and inserts their entries anew."""
-        least = max(2, (self._settings.branching if level else self.nodes.capacity) // 8)
+        least = max(2, self._limit(level) // 8) if self._settings.merge else 1
         counts = self.nodes.table[nodes, COUNT]
         small = nodes[(counts < least) & (nodes != self.root)]
         if len(small) and len(small) == len(self.nodes.at_level(level)):
@@ -165,7 +171,7 @@ class Tree:
         stays = ~np.isin(entries[:, REFERENCE], references)
         self.nodes.clear(nodes)
         self.nodes.append(entries[stays], owners[stays])
-        self.relabel(nodes)
+        self._relabel(nodes)
 
     def _append(self, entries: Array, owners: Array, level: int) -> None:
         self.nodes.append(entries, owners)
@@ -178,8 +184,7 @@ class Tree:
             self._leaf_of.extend(max(0, int(references.max()) + 1 - len(self._leaf_of)))
             self._leaf_of.data[references] = owners
 
-    def _labels(self, nodes: Array, entries: Array, ends: Array) -> Array:
-        means, variances = codes.summarize(codes.decode(entries), ends)
+    def _labels(self, nodes: Array, entries: Array, ends: Array, means: Array, variances: Array) -> Array:
         labels = codes.encode(means)
         fields, sizes = labels.view(np.float32), np.diff(ends, prepend=0)
         if self._spreads:

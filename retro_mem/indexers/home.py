@@ -1,0 +1,68 @@
+"""The folder of an index that was saved on its own."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from retro_mem.errors import StoreError
+from retro_mem.storage.arrays import ArrayFolder
+from retro_mem.storage.catalog import Table
+from retro_mem.storage.database import Database, creating, is_vacant
+from retro_mem.storage.files import PRIVATE_FILE, durable, sync_folder
+from retro_mem.storage.manifest import FORMAT, require_known_format
+
+_T = TypeVar("_T")
+_MARKER = "index.json"
+
+
+class Home:
+    """Unsaved changes go to pages that no commit names, so whoever has any holds the folder's lock."""
+
+    def __init__(self, path: Path, on_commit: Callable[[Table], None], create: bool = False) -> None:
+        if create and is_vacant(path):
+            with creating(path) as folder, durable(folder / _MARKER) as file:
+                file.write(json.dumps({"format": FORMAT}).encode())
+        if not (path / _MARKER).is_file():
+            raise StoreError(f"{path} is not a saved index. Name one{', or a new or empty folder' * create}.")
+        require_known_format(path, json.loads((path / _MARKER).read_bytes())["format"])
+        self.path = path.resolve()
+        self.arrays = ArrayFolder(self.path)
+        self._lock = FileLock(self.path / "writer.lock", mode=PRIVATE_FILE, thread_local=False)
+        self._changed = False
+        self._database = Database(self.path, lambda table: None if self._changed else on_commit(table / "index"))
+
+    def read(self, work: Callable[[], _T]) -> _T:
+        return work() if self._changed else self._database.read(lambda _: work())
+
+    def state(self) -> bytes | None:
+        return self._database.read(lambda table: (table / "index").get(b"state"))
+
+    def begin_change(self) -> None:
+        if not self._changed:
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout as error:
+                raise StoreError(
+                    f"Another index has unsaved changes to {self.path}. Save or close it first."
+                ) from error
+            self._database.read(lambda _: None)
+            self._changed = True
+
+    def save(self, commit: Callable[[Table, ArrayFolder], None]) -> None:
+        self.begin_change()
+        with self._database.write() as table:
+            commit(table / "index", self.arrays)
+            sync_folder(self.path)
+        self.arrays.sweep([self.state()])
+        self._end_change()
+
+    def close(self) -> None:
+        self._end_change()
+        self._database.close()
+
+    def _end_change(self) -> None:
+        self._changed = False
+        self._lock.release(force=True)

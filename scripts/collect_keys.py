@@ -1,0 +1,82 @@
+"""Collects a million real keys, and queries for them, for the index benchmarks.
+
+python scripts/collect_keys.py head FOLDER TEXT... [--store STORE...]
+python scripts/collect_keys.py hidden FOLDER TEXT...
+
+`head`: one retrieval head's keys, searched by inner product with that head's queries. Keys that a store already has
+come first. `hidden`: final hidden states, searched by cosine once centred. The queries, and a sample to tune on, come
+from the text that follows the keys. Queries are collected twice: after the first 200k keys, and after them all.
+"""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import SMALL_MODEL
+
+from retro_mem import read_file
+from retro_mem.lm.engine import Engine, row
+from retro_mem.lm.loading import load
+from retro_mem.lm.reading import stream_through
+from retro_mem.store import Store
+
+LAYER, QUERY_HEAD, KEY_HEAD = 18, 6, 2
+SIZES = {"200k": 200_000, "1M": 1_000_000}
+ASKED = 5120  # 4,096 queries and 1,024 to tune on
+CONTEXT = 256
+
+
+def head_vectors(engine, stores, ids):
+    keys, known = [], []
+    for path in stores:
+        with closing(Store(path)) as store:
+            number = store.manifest.profile.key_heads.index((LAYER, KEY_HEAD))
+            keys.append(store.read(lambda s, n=number: s.indexes[n]._log.keys.data[s.indexes[n]._log.live_rows()]))
+            known += store.read(lambda s: [np.array(s.open(record).tokens) for record in s.contents.records()])
+    ids = np.concatenate([*known, ids])
+    span = range(sum(map(len, keys)), max(SIZES.values()))
+    stream_through(
+        engine, ids, span, LAYER + 1, lambda kv: keys.append(kv[:, LAYER, 0, KEY_HEAD].float().numpy().copy())
+    )
+
+    def queries(start):
+        batches = row(ids[start : start + ASKED]).reshape(-1, 512).split(1)
+        return torch.cat([engine.prefix.queries(batch, [LAYER])[LAYER][0, QUERY_HEAD] for batch in batches]).numpy()
+
+    return np.concatenate(keys), queries
+
+
+@torch.inference_mode()
+def hidden_vectors(engine, ids):
+    states = np.empty((max(SIZES.values()) + ASKED, engine.model.config.hidden_size), np.float32)
+    for start in range(0, len(states), 4 * CONTEXT):
+        batch = row(ids[start : start + 4 * CONTEXT]).reshape(4, CONTEXT)
+        found = engine.model.base_model(input_ids=batch, use_cache=False).last_hidden_state.flatten(0, 1)
+        states[start : start + len(found)] = found[: len(states) - start].float().numpy()
+    states -= states[::100].mean(0)
+    return states, lambda start: states[start : start + ASKED]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kind", choices=["head", "hidden"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--store", type=Path, nargs="+", default=[])
+    args = parser.parse_args()
+
+    engine = Engine(
+        load(SMALL_MODEL if args.kind == "head" else "distilbert/distilgpt2", None, None, "cpu", None), None
+    )
+    ids = np.concatenate([engine.encoder.tokens(read_file(path).text).ids for path in args.texts])
+    keys, queries = head_vectors(engine, args.store, ids) if args.kind == "head" else hidden_vectors(engine, ids)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    np.save(args.folder / f"{args.kind}.npy", keys[: max(SIZES.values())])
+    for name, size in SIZES.items():
+        np.save(args.folder / f"{args.kind}-{name}-queries.npy", np.random.default_rng(0).permutation(queries(size)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+import os
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from retro_mem import Memory
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_profile_cache(tmp_path_factory):
+    """Set after the imports above, which have fixed where the hub keeps its models."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", HF_HOME))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMALL)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+
+
+def tiny_model(family="llama", seed=0, **changes):
+    """Random weights, large enough that positions and context matter."""
+    shape = {
+        "vocab_size": 49152,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **{**shape, **changes})).eval()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_memory(tmp_path, tiny_folder):
+    with Memory(tmp_path / "store", tiny_folder, dtype="float32") as memory:
+        yield memory
+
+
+@pytest.fixture(scope="session")
+def prose():
+    from retro_mem.lm.calibration import sample_text
+
+    return sample_text()
+
+
+def files_of(folder):
+    """The bytes of every file, apart from LMDB's table of readers."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "-lock" not in path.name}
