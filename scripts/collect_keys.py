@@ -1,4 +1,4 @@
-"""Collects a million real keys, and queries for them, for the index benchmarks.
+"""Collects real keys, and queries for them, for the index benchmarks.
 
 python scripts/collect_keys.py head FOLDER TEXT... [--store STORE...]
 python scripts/collect_keys.py hidden FOLDER TEXT...
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import SMALL_MODEL
+from common import SIZES, SMALL_MODEL
 
 from retro_mem import read_file
 from retro_mem.lm.engine import Engine, row
@@ -23,12 +23,11 @@ from retro_mem.lm.reading import stream_through
 from retro_mem.store import Store
 
 LAYER, QUERY_HEAD, KEY_HEAD = 18, 6, 2
-SIZES = {"200k": 200_000, "1M": 1_000_000}
-ASKED = 5120  # 4,096 queries and 1,024 to tune on
+ASKED = 5120  # enough for 4,000 queries and 1,024 to tune on
 CONTEXT = 256
 
 
-def head_vectors(engine, stores, ids):
+def head_vectors(engine, stores, ids, count):
     keys, known = [], []
     for path in stores:
         with closing(Store(path)) as store:
@@ -36,7 +35,7 @@ def head_vectors(engine, stores, ids):
             keys.append(store.read(lambda s, n=number: s.indexes[n]._log.keys.data[s.indexes[n]._log.live_rows()]))
             known += store.read(lambda s: [np.array(s.open(record).tokens) for record in s.contents.records()])
     ids = np.concatenate([*known, ids])
-    span = range(sum(map(len, keys)), max(SIZES.values()))
+    span = range(sum(map(len, keys)), count)
     stream_through(
         engine, ids, span, LAYER + 1, lambda kv: keys.append(kv[:, LAYER, 0, KEY_HEAD].float().numpy().copy())
     )
@@ -49,8 +48,8 @@ def head_vectors(engine, stores, ids):
 
 
 @torch.inference_mode()
-def hidden_vectors(engine, ids):
-    states = np.empty((max(SIZES.values()) + ASKED, engine.model.config.hidden_size), np.float32)
+def hidden_vectors(engine, ids, count):
+    states = np.empty((count + ASKED, engine.model.config.hidden_size), np.float32)
     for start in range(0, len(states), 4 * CONTEXT):
         batch = row(ids[start : start + 4 * CONTEXT]).reshape(4, CONTEXT)
         found = engine.model.base_model(input_ids=batch, use_cache=False).last_hidden_state.flatten(0, 1)
@@ -65,17 +64,24 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--store", type=Path, nargs="+", default=[])
+    parser.add_argument("--size", choices=SIZES, default="1M")
     args = parser.parse_args()
+    count = SIZES[args.size]
 
     engine = Engine(
         load(SMALL_MODEL if args.kind == "head" else "distilbert/distilgpt2", None, None, "cpu", None), None
     )
     ids = np.concatenate([engine.encoder.tokens(read_file(path).text).ids for path in args.texts])
-    keys, queries = head_vectors(engine, args.store, ids) if args.kind == "head" else hidden_vectors(engine, ids)
+    keys, queries = (
+        head_vectors(engine, args.store, ids, count) if args.kind == "head" else hidden_vectors(engine, ids, count)
+    )
     args.folder.mkdir(parents=True, exist_ok=True)
-    np.save(args.folder / f"{args.kind}.npy", keys[: max(SIZES.values())])
+    np.save(args.folder / f"{args.kind}.npy", keys[:count])
     for name, size in SIZES.items():
-        np.save(args.folder / f"{args.kind}-{name}-queries.npy", np.random.default_rng(0).permutation(queries(size)))
+        if size <= count:
+            np.save(
+                args.folder / f"{args.kind}-{name}-queries.npy", np.random.default_rng(0).permutation(queries(size))
+            )
 
 
 if __name__ == "__main__":

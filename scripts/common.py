@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {"200k": 200_000, "1M": 1_000_000}
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
 

@@ -48,23 +48,23 @@ def cheapest_effort(
     suffices: Callable[[Effort], bool], cost: Callable[[Effort], float], guess: int, widest: int
 ) -> Effort | None:
     """Walks from a middling amount of rescoring, down and then up, for as long as that lowers the cost."""
-    best = _least_beam(suffices, _RESCORED[_FIRST_TRIED], guess, widest)
+    best = least_beam(suffices, _RESCORED[_FIRST_TRIED], guess, widest)
     for steps in (_RESCORED[:_FIRST_TRIED][::-1] if best else (), _RESCORED[_FIRST_TRIED + 1 :]):
         for rescored in steps:
             if best is None:
-                best = _least_beam(suffices, rescored, guess, widest)
+                best = least_beam(suffices, rescored, guess, widest)
                 continue
             affordable = [
                 beam for beam in range(1, min(widest, 2 * best.beam) + 1) if cost(Effort(beam, rescored)) < cost(best)
             ]
-            found = affordable and _least_beam(suffices, rescored, min(best.beam, affordable[-1]), affordable[-1])
+            found = affordable and least_beam(suffices, rescored, min(best.beam, affordable[-1]), affordable[-1])
             if not found:
                 break
             best = found
     return best
 
 
-def _least_beam(suffices: Callable[[Effort], bool], rescored: float, guess: int, widest: int) -> Effort | None:
+def least_beam(suffices: Callable[[Effort], bool], rescored: float, guess: int, widest: int) -> Effort | None:
     """To within 3%. Strides away from the guess lengthen until they pass the answer, which is then bisected."""
     fails, works, beam, stride = 0, widest + 1, max(1, min(guess, widest)), 0.06
     while works - fails > max(1, works // 32) or (works > widest > fails):
