@@ -53,7 +53,7 @@ class Memory:
         path = Path(path).expanduser()
         self._cache_bytes, self._index, self._progress = cache_bytes, index, progress
         self._load = lambda model, revision: Engine(load(model, tokenizer, revision, device, dtype), window)
-        self._is_new = is_vacant(path)
+        self._is_new, self._made_folder = is_vacant(path), not path.exists()
         if self._is_new:
             self._engine = self._load(DEFAULT_MODEL if model is None else model, None)
             Store.create(path, Manifest(self._engine.record, profile_for(self._engine, progress)))
@@ -159,7 +159,7 @@ class Memory:
         """A first job that fails leaves no empty store behind, tied to a model that may have been the mistake."""
         try:
             if kind is not None and self._is_new:
-                self._store.discard_if_unused()
+                self._store.discard_if_unused(self._made_folder)
         finally:
             self.close()
 

@@ -2,9 +2,8 @@
 
 import hashlib
 import secrets
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,6 +30,7 @@ _T = TypeVar("_T")
 
 NEIGHBORS = 128  # keys that each query of a retrieval head fetches
 _RECALL = 0.95
+_FOLDERS = "documents", "indexes", "pending"
 _BACKEND, _DEFAULT_BACKEND = b"backend", "tree"
 
 
@@ -73,11 +73,15 @@ class Store:
         self._database.close()
         self._indexes = None
 
-    def discard_if_unused(self) -> None:
-        """Removes the store if nothing was ever added to it, and nothing is being added."""
+    def discard_if_unused(self, with_folder: bool) -> None:
+        """Removes the store's own files if nothing was ever added to it, and nothing is being added."""
         with self._database.alone() as table:
             if self._contents(table).totals.next_address == 0 and not self._pending:
-                shutil.rmtree(self.path)
+                for file in [self.path / "manifest.json", *self.path.glob("catalog.lmdb*")]:
+                    file.unlink()
+                for folder in [self.path / name for name in _FOLDERS] + [self.path] * with_folder:
+                    with suppress(OSError):
+                        folder.rmdir()
 
     def totals(self) -> Totals:
         return self._database.read(lambda table: self._contents(table).totals)
@@ -221,7 +225,7 @@ class Store:
             sync_folder(self.path / "indexes")
 
     def _make_folders(self) -> None:
-        for name in ("documents", "indexes", "pending"):  # not made with the store, as archives drop empty folders
+        for name in _FOLDERS:  # not made with the store, as archives drop empty folders
             if not (self.path / name).is_dir():
                 (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
                 sync_folder(self.path)
@@ -245,7 +249,11 @@ class Store:
         from retro_mem.indexers.backends import make_index
 
         backend, dim = table.get_json(_BACKEND, _DEFAULT_BACKEND), self.manifest.model.head_dim
-        return [make_index(backend, dim).restore(part, self._arrays, rebuild) for part in self._index_tables(table)]
+        indexes = []
+        for part in self._index_tables(table):
+            options = {} if rebuild else part.get_json(b"state", {}).get("options", {})
+            indexes.append(make_index(backend, dim, **options).restore(part, self._arrays, rebuild))
+        return indexes
 
     def _index_tables(self, table: Table) -> list[Table]:
         return [table / f"index-{number}" for number in range(len(self.manifest.profile.key_heads))]

@@ -72,5 +72,5 @@ def prose():
 
 
 def files_of(folder):
-    """The bytes of every file, apart from LMDB's table of readers."""
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and "-lock" not in path.name}
+    """The bytes of every file, apart from the notes beside the catalog."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and ".lmdb-" not in path.name}

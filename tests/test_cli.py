@@ -120,6 +120,9 @@ def test_a_mistake_gets_one_line_and_changes_nothing(run, store, args, message):
 def test_a_first_add_that_fails_leaves_no_store(run, tiny_folder):
     assert run("add", "new.mem", "--text", "New.", "-m", tiny_folder, "--index", "trie").exit_code == 1
     assert not os.listdir()
+    assert run("add", ".", "--text", "New.", "-m", tiny_folder, "--index", "trie").exit_code == 1
+    assert not os.listdir()
+    assert run("add", ".", "--text", "New.", "-m", tiny_folder).exit_code == 0
 
 
 @pytest.mark.parametrize("args", [[], ["a", "b", "--id", "x"], ["--text", "x", "--cache-size", "lots"]])

@@ -84,6 +84,18 @@ def test_forgetting_an_unknown_id_removes_nothing(tiny_memory):
     assert best(tiny_memory, "one") == "one"
 
 
+def test_a_store_reopens_after_forgetting_several_documents_at_once(tiny_memory, prose):
+    """Such a commit can free pages at the catalog's end that LMDB then never writes."""
+    chooser = random.Random(1)
+    for _ in range(12):
+        texts = [prose[chooser.randrange(40_000) :][: chooser.randrange(500, 9000)] for _ in range(3)]
+        added = tiny_memory.add_all(map(Document, texts))
+        tiny_memory.forget(added[0].id, added[2].id)
+        shutil.copytree(folder_of(tiny_memory), copy := folder_of(tiny_memory).with_name(added[1].id))
+        with Memory(copy) as memory:
+            assert memory.text(added[1].id) == texts[1]
+
+
 def test_the_cache_keeps_the_newest_within_its_budget(tmp_path, tiny_folder, prose):
     budget = 128 * 6000
     with Memory(tmp_path / "store", tiny_folder, cache_bytes=budget) as memory:

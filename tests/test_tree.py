@@ -11,7 +11,7 @@ import pytest
 import torch
 from test_index_contract import DIM, checked_recall, clustered
 
-from retro_mem import InvalidInput
+from retro_mem import InvalidInput, StoreError
 from retro_mem.indexers import TreeIndex
 from retro_mem.kernels import codes, reference
 from retro_mem.kernels import tree as kernels
@@ -88,6 +88,44 @@ def test_a_save_writes_what_changed_and_churn_gives_space_back(tmp_path):
     check_structure(TreeIndex.load(tmp_path))
 
 
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+def test_recall_holds_for_queries_far_from_the_keys_that_they_may_match(metric):
+    index, keys = TreeIndex(DIM, metric), clustered(40_000)
+    ids, low = index.add(keys), keys[:, 0] < 1
+    assert checked_recall(index, np.random.default_rng(0).standard_normal((100, DIM)), keys, ids, 32) >= 0.9
+    index.tune(clustered(300, 1), recall=0.95)
+    assert checked_recall(index, keys[keys[:, 0] > 2.5][:100], keys[low], ids[low], 32, ids=ids[low]) >= 0.9
+
+
+def test_an_interrupted_add_changes_nothing(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    index, keys = TreeIndex(DIM, "l2"), clustered(5200)
+    ids = index.add(keys[:5000])
+    with monkeypatch.context() as patch:
+        patch.setattr("retro_mem.indexers.tree.upkeep.Tree._file", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            index.add(keys[5000:], ids=range(4900, 5100))
+    assert checked_recall(index, keys[4900:], keys[:5000], ids, 5) >= 0.9
+    check_structure(index)
+
+
+def test_a_loaded_index_that_has_fallen_behind_stays_right(tmp_path):
+    index = TreeIndex(DIM, leaf_size=32)
+    index.add(clustered(6000))
+    index.save(tmp_path / "a")
+    reader, writer = TreeIndex.load(tmp_path / "a"), TreeIndex.load(tmp_path / "a")
+    for seed in range(4):
+        writer.add(clustered(300, seed))
+        writer.save(tmp_path / "a")
+    reader.save(tmp_path / "b")
+    check_structure(TreeIndex.load(tmp_path / "b"))
+    TreeIndex(DIM).save(tmp_path / "a")
+    with pytest.raises(StoreError, match="Load it again"):
+        reader.search(clustered(1), 1)
+
+
 def test_a_misspelt_option_is_an_error():
     with pytest.raises(InvalidInput, match="leafsize"):
         TreeIndex(DIM, leafsize=64)
@@ -103,9 +141,11 @@ def test_the_int8_scan_matches_its_reference(dim, count):
     np.testing.assert_allclose(codes.decode(entries), points[1:], atol=np.abs(points).max() / 250)
     pages, table = np.full((1, 8, entries.shape[1], 16), -1, np.int32), np.zeros((1, 4), np.int32)
     kernels.write_entries(pages, table, entries, np.zeros(count, np.int64))
-    widths = np.array([count])
+    widths, no_filter = np.array([count]), np.empty(0, bool)
     scratch = kernels._scratch(pages, widths)
-    found = kernels._descend(pages, table, 0, widths, 0, points[0], codes.ROUTE, 0.0, np.empty(0, bool), count, scratch)
+    found = kernels._descend(
+        pages, table, 0, widths, 0, points[0], codes.ROUTE, 0.0, no_filter, no_filter, count, scratch
+    )
     assert scratch[6][:found].tolist() == list(range(count))
     expected = reference.scan(torch.from_numpy(entries), torch.from_numpy(points[0]), codes.ROUTE)
     np.testing.assert_allclose(scratch[5][:found], expected, rtol=1e-4, atol=1e-4)

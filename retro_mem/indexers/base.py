@@ -7,7 +7,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -66,6 +66,7 @@ class Index(ABC):
         self._log = KeyLog(self.dim, self._folder)
         self._target: Target | None = None
         self._home: Home | None = None
+        self._is_torn = False
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -87,6 +88,8 @@ class Index(ABC):
     def remove(self, ids: Any) -> int:
         """Returns how many keys were removed. Ids that are not there are ignored."""
         numbers = as_ids(ids)
+        if self._home is not None and not len(self._reading(lambda: self._rows(numbers))):
+            return 0  # without taking the folder's lock
         with self._changing():
             rows = self._rows(numbers)
             if len(rows):
@@ -136,11 +139,13 @@ class Index(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the index to a folder, atomically. To the one that it was loaded from, it writes what has changed."""
         with self._lock:
+            self._repair()
             if self._home is not None and self._home.path == Path(path).resolve():
                 self._home.save(self.commit)
                 self.settle()
             else:
-                with closing(Home(Path(path), lambda _: None, create=True)) as home:
+                source = self._home.frozen() if self._home else nullcontext()
+                with source, closing(Home(Path(path), lambda _: None, create=True)) as home:
                     home.save(self.commit)
 
     @classmethod
@@ -181,7 +186,7 @@ class Index(ABC):
 
     def commit(self, table: Table, folder: ArrayFolder) -> None:
         """Makes the arrays durable in `folder`, and records in `table` all that `restore` needs."""
-        state = {"kind": self.kind, "dim": self.dim, "metric": self.metric, "options": self._options()}
+        state = self._identity()
         if self._target is not None:
             table.put_large("queries", self._target.queries.tobytes())
             state["target"] = {"k": self._target.k, "recall": self._target.recall}
@@ -193,17 +198,14 @@ class Index(ABC):
     def restore(self, table: Table, folder: ArrayFolder, rebuild: bool = False) -> Self:
         """Maps what was committed, or starts empty in `folder`. With `rebuild`, any back end may have committed it."""
         state = table.get_json(b"state", {})
-        if (
-            state
-            and not rebuild
-            and (state["kind"], state["dim"], state["metric"]) != (self.kind, self.dim, self.metric)
-        ):
+        if state and not rebuild and any(state[name] != value for name, value in self._identity().items()):
             raise StoreError(f"{folder.path} now holds another kind of index. Load it again.")
         self._folder, self._log, self._target = folder, KeyLog(self.dim, folder, state.get("log")), None
         if "target" in state:
             queries = np.frombuffer(table.get_large("queries"), np.float32).reshape(-1, self.dim)
             self._target = Target(queries, **state["target"])
         if rebuild:
+            self._log = self._log.compacted()
             self._rebuild()
         elif state:
             self._open(table, state["derived"])
@@ -240,14 +242,31 @@ class Index(ABC):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
+        """A change that fails or is interrupted is taken back out of the log, and the rest is derived again."""
         with self._lock:
             if self._home is not None:
                 self._home.begin_change()
-            yield
+            self._repair()
+            log, bookmark, target = self._log, self._log.bookmark(), self._target
+            try:
+                yield
+            except BaseException:
+                log.roll_back(bookmark)
+                self._log, self._target, self._is_torn = log, target, True
+                raise
 
     def _reading(self, work: Callable[[], _T]) -> _T:
         with self._lock:
+            self._repair()
             return work() if self._home is None else self._home.read(work)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"kind": self.kind, "dim": self.dim, "metric": self.metric, "options": self._options()}
+
+    def _repair(self) -> None:
+        if self._is_torn:
+            self._rebuild()
+            self._is_torn = False
 
     def _changed(self, added: Array, removed: Array) -> None:
         if self._log.mostly_dead:  # the work is then less than what was removed since the last time
@@ -272,8 +291,9 @@ def _new_ids(ids: Any, count: int) -> Array:
     numbers = as_ids(ids)
     if len(numbers) != count:
         raise InvalidInput(f"Got {len(numbers)} ids for {count} keys.")
-    if count and numbers.min() < 0:
-        raise InvalidInput(f"Row {numbers.argmin()} has the id {numbers.min()}. Ids run from 0 to 2^63 - 1.")
+    wrong = np.flatnonzero((numbers < 0) | (numbers >= 1 << 62))
+    if len(wrong):
+        raise InvalidInput(f"Row {wrong[0]} has the id {numbers[wrong[0]]}. Ids run from 0 to 2^62 - 1.")
     order = np.argsort(numbers, kind="stable")
     repeats = order[1:][np.diff(numbers[order]) == 0]
     if len(repeats):

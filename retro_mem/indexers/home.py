@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,6 +37,10 @@ class Home:
 
     def read(self, work: Callable[[], _T]) -> _T:
         return work() if self._changed else self._database.read(lambda _: work())
+
+    def frozen(self) -> AbstractContextManager[object]:
+        """The latest commit, or this object's own changes, with other saves kept out."""
+        return self._database.alone()
 
     def state(self) -> bytes | None:
         return self._database.read(lambda table: (table / "index").get(b"state"))

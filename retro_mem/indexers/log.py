@@ -60,6 +60,15 @@ class KeyLog:
         if self._alive is not None:
             self._alive.extend(len(ids))[:] = True
 
+    def bookmark(self) -> tuple[int, int, int]:
+        return len(self.ids), len(self._dead), self.next_id
+
+    def roll_back(self, bookmark: tuple[int, int, int]) -> None:
+        rows, dead, self.next_id = bookmark
+        for array, length in ((self.keys, rows), (self.ids, rows), (self._dead, dead)):
+            array.truncate(length)
+        self._alive, self._by_id, self._sorted_rows = None, [], 0
+
     def kill(self, rows: Array) -> None:
         self.alive[rows] = False
         self._dead.append(rows)
@@ -88,6 +97,8 @@ class KeyLog:
         return self._by_id
 
     def compacted(self) -> "KeyLog":
+        if not len(self._dead):
+            return self
         fresh = KeyLog(self.dim, self._folder)
         for rows in self.chunks(self.live_rows()):
             fresh.append(self.keys.data[rows], self.ids.data[rows])

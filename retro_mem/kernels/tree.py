@@ -91,13 +91,14 @@ def _descend(
     field: int,
     optimism: float,
     allowed: Array,
+    open_nodes: Array,
     rows: int,
     scratch: Scratch,
 ) -> int:
     """Keeps the best widths[level] entries of each level, from the root's down to `last`, and returns how many.
 
     A score is point · entry plus the entry's `field`; with `optimism`, the field counts optimism · |point| times.
-    A non-empty `allowed` filters the rows in leaves.
+    A non-empty `allowed` flags the rows that may be kept, and `open_nodes` the nodes that lead to any.
     """
     code, starts, lanes, scores, peaks, values, kept = scratch
     scale, offset, norm = _encode_query(point, code)
@@ -113,11 +114,12 @@ def _descend(
         tiles = _list_tiles(pages, table, kept, count, starts, lanes)
         # A reader's page can be reused under it. It then searches again, but must not follow a wild reference first.
         limit = np.uint32(rows if level == 0 else len(table))
-        if level == 0 and len(allowed):
+        if len(allowed):
+            flags = open_nodes if level else allowed
             for t in range(tiles):
                 for lane in range(LANES):
-                    row = np.uint32(flat[starts[t] + reference_at + lane])
-                    if row >= limit or not allowed[row]:
+                    reference = np.uint32(flat[starts[t] + reference_at + lane])
+                    if reference >= limit or not flags[reference]:
                         lanes[t] &= ~(1 << lane)
 
         groups, group = min(tiles, widths[level] // 4 + 1) * LANES, 0
@@ -176,6 +178,7 @@ def search(
     ids: Array,
     l2: bool,
     allowed: Array,
+    open_nodes: Array,
     queries: Array,
     scores: Array,
     found: Array,
@@ -188,7 +191,18 @@ def search(
             project(queries, q, min(q + _QUERIES_AT_ONCE, len(queries)), centre, matrix, points)
         point = points[q % _QUERIES_AT_ONCE]
         count = _descend(
-            pages, table, root, widths, np.int64(0), point, np.int64(SEARCH), optimism, allowed, len(keys), scratch
+            pages,
+            table,
+            root,
+            widths,
+            np.int64(0),
+            point,
+            np.int64(SEARCH),
+            optimism,
+            allowed,
+            open_nodes,
+            len(keys),
+            scratch,
         )
         rank_rows(queries[q], scratch[6], count, keys, ids, l2, scratch[5], scores[q], found[q])
 
@@ -200,7 +214,18 @@ def route(pages: Array, table: Array, root: int, widths: Array, level: int, poin
     values, kept = scratch[5], scratch[6]
     for n in range(len(points)):
         count = _descend(
-            pages, table, root, widths, level + 1, points[n], np.int64(ROUTE), 0.0, everything, np.int64(0), scratch
+            pages,
+            table,
+            root,
+            widths,
+            level + 1,
+            points[n],
+            np.int64(ROUTE),
+            0.0,
+            everything,
+            everything,
+            np.int64(0),
+            scratch,
         )
         best = 1 if count > 1 and values[1] > values[0] else 0
         nodes[n, 0], nodes[n, 1] = kept[best], kept[min(count - 1, 1 - best)]
@@ -228,3 +253,18 @@ def write_entries(pages: Array, table: Array, entries: Array, owners: Array) -> 
         tile = pages[table[owners[n], PAGE], slot // LANES]
         for word in range(pages.shape[2]):
             tile[word, slot & (LANES - 1)] = entries[n, word]
+
+
+@kernel
+def nodes_leading_to(pages: Array, table: Array, allowed: Array) -> Array:
+    """A flag for each node that has an allowed row below it."""
+    flags = np.zeros(len(table), np.bool_)
+    for leaf in np.flatnonzero(table[:, LEVEL] == 0):
+        for slot in range(table[leaf, COUNT]):
+            row = np.uint32(pages[table[leaf, PAGE], slot // LANES, REFERENCE, slot % LANES])
+            if row < len(allowed) and allowed[row]:
+                node = leaf
+                while node >= 0 and not flags[node]:
+                    flags[node], node = True, table[node, PARENT]
+                break
+    return flags

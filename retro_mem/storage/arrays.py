@@ -57,6 +57,9 @@ class GrowingArray:
     def append(self, rows: NDArray[Any]) -> None:
         self.extend(len(rows))[:] = rows
 
+    def truncate(self, length: int) -> None:
+        self.data = self._room[:length]
+
     def sync(self) -> None:
         if self._map is not None and self.path is not None:
             self._map.flush()

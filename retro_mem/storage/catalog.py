@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,10 @@ def number_key(number: int) -> bytes:
     return number.to_bytes(8, "big")
 
 
+def _size_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}-size")
+
+
 class Catalog:
     """One LMDB file. LMDB allows one handle on it in a process, so `open` shares and `close` counts."""
 
@@ -91,7 +95,8 @@ class Catalog:
 
     @staticmethod
     def open(path: Path) -> "Catalog":
-        require_size(path, 1)
+        recorded = _size_path(path).read_bytes() if _size_path(path).exists() else b""
+        require_size(path, int.from_bytes(recorded, "little") or 1)
         status = path.stat()
         identity = status.st_dev, status.st_ino
         with _guard:
@@ -112,8 +117,24 @@ class Catalog:
         try:
             with self._connect().begin(write=write) as transaction:
                 yield Table(transaction)
+            if write:
+                self._record_size()
         except lmdb.Error as error:
             raise StoreError(f"Cannot {'write' if write else 'read'} {self._path}: {error}.") from error
+
+    def _record_size(self) -> None:
+        """So that `open` can tell a truncated file. LMDB's own count will not do: it skips free pages at the end.
+
+        The file never shrinks, so a record that is old or lost is harmless, and needs no sync.
+        """
+        size = self._path.stat().st_size.to_bytes(8, "little")
+        with (
+            suppress(OSError),
+            open(os.open(_size_path(self._path), os.O_RDWR | os.O_CREAT, PRIVATE_FILE), "rb+") as file,
+        ):
+            if file.read() != size:
+                file.seek(0)
+                file.write(size)
 
     def _connect(self) -> Any:
         with _guard:
@@ -127,8 +148,6 @@ class Catalog:
                     readonly=not os.access(self._path, os.W_OK),
                     lock=os.access(self._path.parent, os.W_OK),
                 )
-                pages = self._environment.info()["last_pgno"] + 1
-                require_size(self._path, pages * self._environment.stat()["psize"])
                 self._pid = os.getpid()
             return self._environment
 

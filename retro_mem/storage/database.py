@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from retro_mem.errors import StoreError
 from retro_mem.storage.catalog import Catalog, Table
-from retro_mem.storage.files import sync_folder
+from retro_mem.storage.files import PRIVATE_FOLDER, private, sync_folder
 
 _T = TypeVar("_T")
 _CATALOG = "catalog.lmdb"
@@ -25,8 +25,15 @@ def is_vacant(path: Path) -> bool:
 
 @contextmanager
 def creating(path: Path) -> Iterator[Path]:
-    """A private folder with an empty catalog. On a clean exit it appears at `path`, whole, if that is still vacant."""
+    """A private folder with an empty catalog. A new one appears at `path` whole, on a clean exit, if no other has."""
     path = path.resolve()
+    if path.is_dir():  # it may be a mount point or someone's working directory, so it cannot be replaced
+        path.chmod(PRIVATE_FOLDER)
+        open(path / _CATALOG, "xb", opener=private).close()
+        Catalog.create(path / _CATALOG)
+        yield path
+        sync_folder(path)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".retro-mem-", dir=path.parent))
     try:

@@ -1,11 +1,13 @@
 """The tree as an index."""
 
+import math
 from dataclasses import asdict
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
+from retro_mem.errors import InvalidInput
 from retro_mem.indexers.approximate import SAMPLE_KEYS, UNTUNED_SIZE, ApproximateIndex
 from retro_mem.indexers.scan import empty_result
 from retro_mem.indexers.tree.nodes import Nodes
@@ -21,7 +23,8 @@ from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.catalog import Table
 
 _OPTIMISM = 0.2  # under "ip" a node is as good as its label, plus this times its spread times the query's norm
-_EVERY_ROW = np.empty(0, np.bool_)
+_UNTUNED_SCAN = 24  # times the square root of the size: the fewest keys scanned while real queries are unknown
+_NO_FILTER = np.empty(0, np.bool_)
 
 
 class TreeIndex(ApproximateIndex):
@@ -29,7 +32,9 @@ class TreeIndex(ApproximateIndex):
 
     kind = "tree"
 
-    def __init__(self, dim: int, metric: str = "ip", **settings: Any) -> None:
+    def __init__(self, dim: int, metric: str = "ip", *, device: Any = "cpu", **settings: Any) -> None:
+        if str(device) != "cpu":
+            raise InvalidInput(f"The tree runs on the CPU only, not on {device}. Tensors on any device may be passed.")
         super().__init__(dim, metric)
         self.settings = TreeSettings.named(settings)
         self._code_dim = self.settings.code_dim
@@ -52,6 +57,13 @@ class TreeIndex(ApproximateIndex):
     def _keys_scanned(self, beam: int) -> float:
         return beam * self.settings.leaf_size * 0.8
 
+    def _effort_for(self, k: int) -> Effort:
+        effort = super()._effort_for(k)
+        if self._target is not None:
+            return effort
+        least = round(_UNTUNED_SCAN * math.sqrt(len(self._log)) / self._keys_scanned(1))
+        return Effort(min(self._widest, max(effort.beam, least)), max(effort.rescored, 2))
+
     def _find(self, queries: Array, k: int, effort: Effort, allowed: Array | None) -> tuple[Array, Array]:
         assert self._built is not None
         (tree, transform), log = self._built, self._log
@@ -60,7 +72,10 @@ class TreeIndex(ApproximateIndex):
         shared = (
             *(tree.nodes.pages.data, tree.nodes.table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
             *(transform.query_centre, transform.queries, log.keys.data, log.ids.data, self.metric == "l2"),
-            _EVERY_ROW if allowed is None else allowed,
+            _NO_FILTER if allowed is None else allowed,
+            _NO_FILTER
+            if allowed is None
+            else kernels.nodes_leading_to(tree.nodes.pages.data, tree.nodes.table, allowed),
         )
         in_parallel(lambda a, b: kernels.search(*shared, queries[a:b], scores[a:b], ids[a:b]), len(queries), least=16)
         return scores, ids
