@@ -1,0 +1,47 @@
+"""Redraws the docs' figures from docs/results."""
+
+import json
+
+import matplotlib.pyplot as plt
+from common import RESULTS
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+OURS, OTHERS = "#d1495b", ["#00798c", "#edae49", "#30638e", "#8d96a3", "#66a182", "#6d597a"]
+KINDS = {"head": "Retrieval-head keys", "hidden": "Hidden states"}
+
+
+def recall():
+    results = json.loads((RESULTS / "recall.json").read_text())
+    figure, axes = plt.subplots(1, 2, figsize=(8, 2.3), sharey=True, layout="constrained")
+    for ax, (name, title) in zip(axes, {"xquad": "XQuAD", "fairytaleqa": "FairytaleQA"}.items(), strict=True):
+        rates = {method: 100 * found["top_1"] for method, found in results[name].items() if isinstance(found, dict)}
+        ax.bar_label(ax.barh(list(rates), list(rates.values()), color=[OURS] + [OTHERS[3]] * 3), fmt="%.1f", padding=3)
+        ax.set(title=f"{title}, {results[name]['tokens']:,} tokens", xlim=(0, 105))
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0].invert_yaxis()
+    figure.supxlabel("Questions whose answer is in the first passage (%)", fontsize=10)
+    figure.savefig(RESULTS.parent / "recall.png", dpi=110)
+
+
+def index():
+    paths = sorted(RESULTS.glob("index-*.json"), key=lambda path: ("hidden" in path.stem, "1M" in path.stem))
+    figure, axes = plt.subplots(-(-len(paths) // 2), 2, figsize=(11, 4 * -(-len(paths) // 2)), layout="constrained")
+    for ax, path in zip(axes.flat, paths, strict=False):
+        results = json.loads(path.read_text())
+        for (name, side), color in zip(results["sides"].items(), [OURS, *OTHERS], strict=False):
+            if "curve" in side:
+                ax.plot(*zip(*side["curve"], strict=True), "o-", color=color, label=name, markersize=3)
+        count, dim = results["keys"]
+        ax.axvline(0.9, color="black", linewidth=0.5)
+        ax.set(title=f"{KINDS[path.stem.split('-')[1]]}: {count:,} of {dim} dimensions", yscale="log", xlim=(0.7, 1))
+        ax.set(xlabel="Recall@32", ylabel="Queries a second, one thread")
+        ax.yaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
+        ax.legend(fontsize=7, loc="lower left")
+    for ax in axes.flat[len(paths) :]:
+        ax.remove()
+    figure.savefig(RESULTS.parent / "index.png", dpi=100)
+
+
+if __name__ == "__main__":
+    recall()
+    index()
