@@ -47,26 +47,27 @@ def searcher_of(index):
 def inserts(folder):
     """Keys a second in batches of 64. The tree goes from 100k to 200k keys, retuning itself; HNSW from 100k to 110k."""
 
-    def rate(index, keys):
+    def rate(index, keys, search_every):
         start = time.perf_counter()
         for at in range(0, len(keys), 64):
             index.add(keys[at : at + 64])
+            if search_every or at + 64 >= len(keys):  # a search makes the tree index whatever is waiting
+                index.search(keys[:1], K)
         return round(len(keys) / (time.perf_counter() - start))
 
     results = {}
     for kind, metric in METRICS.items():
         keys, _, sample = load_keys(folder, kind, "200k")
-        tree, graph = (
-            tuned(sample, metric),
-            faiss.index_factory(keys.shape[1], "HNSW32,SQ8", faiss.METRIC_INNER_PRODUCT),
-        )
-        tree.add(keys[:100_000])
-        ours = rate(tree, keys[100_000:])
-        keys = codes.unit_rows(keys) if metric == "cosine" else keys - keys.mean(0)
-        graph.train(keys)
-        graph.add(keys[:100_000])
-        theirs = rate(graph, keys[100_000:110_000])
-        results[kind] = {"tree": ours, "hnsw": theirs, "ratio": round(ours / theirs, 2)}
+        results[kind], graph = {}, faiss.index_factory(keys.shape[1], "HNSW32,SQ8", faiss.METRIC_INNER_PRODUCT)
+        prepared = codes.unit_rows(keys) if metric == "cosine" else keys - keys.mean(0)
+        graph.train(prepared)
+        graph.add(prepared[:100_000])
+        for search_every, name in enumerate(["adds alone", "a search after each add"]):
+            tree = tuned(sample, metric)
+            tree.add(keys[:100_000])
+            ours = rate(tree, keys[100_000:], search_every)
+            theirs = rate(graph, prepared[graph.ntotal :][:5000], search_every)
+            results[kind][name] = {"tree": ours, "hnsw": theirs, "ratio": round(ours / theirs, 2)}
     return results
 
 
@@ -86,7 +87,7 @@ def drift(folder):
             "recall": round(recall(searcher(effort.beam, effort.rescored)(queries), truth), 3),
             "keys_scanned_for_target": round(beam * sizes.mean()),
             "mean_leaf": round(sizes.mean()),
-            "largest_leaf_over_mean": round(sizes.max() / sizes.mean(), 2),
+            "largest_leaf_over_mean": round(float(sizes.max() / sizes.mean()), 2),
         }
 
     results = {"beam": effort.beam, "fresh": describe(fresh)}
@@ -95,6 +96,7 @@ def drift(folder):
         for at in range(0, len(keys), 1000):
             index.add(keys[at : at + 1000])
             index.remove(range(at // 2, at // 2 + 500))
+            index.search(queries[:1], K)
         results[str(settings or "defaults")] = {**describe(index), "last_rebuilt_at_keys": index._since.built_keys}
     return {**results, "second leaf": second_leaf(fresh, queries, truth)}
 

@@ -16,6 +16,7 @@ def use_threads(threads):
 
 
 def set_effort(index, beam, rescored):
+    index.leaf_sizes()  # indexes whatever is waiting, which may retune
     index._effort, index._since.tuned_keys = Effort(beam, rescored), len(index)
     index._efforts.clear()
 
@@ -42,7 +43,7 @@ class Faiss:
     def __init__(self, factory, dim, metric):
         self.name, self.index = f"FAISS {factory}", faiss.index_factory(dim, factory, metric)
         self._lists = faiss.try_extract_index_ivf(self.index)
-        self.rescorings = [1.25, 1.5, 2, 3, 4, 6, 8, 12] if "RFlat" in factory else [1]
+        self.rescorings = [1.25, 1.5, 2, 3, 4, 6, 8] if hasattr(self.index, "k_factor") else [1]
         self.widest = self._lists.nlist // 4 if self._lists else 1024
 
     def build(self, keys):
@@ -95,7 +96,7 @@ def peers(keys, code_dim):
         lead, metric, codes = (
             f"PCAR{code_dim},IVF{lists}",
             faiss.METRIC_L2,
-            ["SQ8,RFlat", f"PQ{code_dim // 2}x4fs,RFlat"],
+            ["SQ8,RFlat", f"PQ{code_dim}x4fs,Refine(SQ8)"],
         )
     else:
         lead, metric, codes = (

@@ -41,7 +41,10 @@ def checked_recall(index, queries, keys, ids, k, /, **options):
     assert np.isin(found[:, :due], ids).all()
     assert (np.diff(np.sort(found[:, :due])) > 0).all()
     assert (np.diff(scores[:, :due]) <= 0).all()
-    expected, slack = np.take_along_axis(truth, np.searchsorted(ids, found[:, :due]), 1), 1e-5 * np.abs(truth).max()
+    expected, slack = (
+        np.take_along_axis(truth, np.searchsorted(ids, found[:, :due]), 1),
+        1e-5 * np.abs(truth).max() * (1 if index.dim <= 256 else 5),
+    )
     np.testing.assert_allclose(scores[:, :due], expected, atol=slack + 1e-9)
     return (expected >= np.sort(truth)[:, -due, None] - slack / 10).mean()
 

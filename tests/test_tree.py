@@ -22,6 +22,7 @@ from retro_mem.kernels.votes import spread_votes
 
 def check_structure(index):
     """Every live key hangs under the root exactly once, at one depth, and no two nodes share a page."""
+    assert index.leaf_sizes().sum() == len(index)
     tree = index._built[0]
     table, nodes = tree.nodes.table, np.array([tree.root])
     for level in range(tree.height, -1, -1):
@@ -59,12 +60,26 @@ def test_100_000_equal_keys_make_a_shallow_tree():
     assert len(set(index.search(np.ones((1, DIM)), 100).ids[0].tolist())) == 100
 
 
-def test_wide_keys_are_coded_in_fewer_dimensions_and_still_scored_exactly():
+@pytest.mark.parametrize("metric", ["ip", "l2", "cosine"])
+def test_wide_keys_are_coded_in_fewer_dimensions_and_still_scored_closely(metric, tmp_path):
     keys = clustered(8000) @ np.random.default_rng(0).standard_normal((DIM, 300)).astype(np.float32)
-    index = TreeIndex(300, "cosine")
-    ids = index.add(keys[50:])
+    index = TreeIndex(300, metric)
+    index.add(keys[50:7000])
+    index.save(tmp_path)
+    index, ids = TreeIndex.load(tmp_path), np.arange(7950)
+    index.add(keys[7000:])
     assert index._built[1].code_dim == 128
     assert checked_recall(index, keys[:50], keys[50:], ids, 32) >= 0.9
+
+
+def test_a_large_batch_gives_what_single_queries_do():
+    """It is searched in another order when the tree outgrows the processor's cache."""
+    index, queries = TreeIndex(128, "l2"), clustered(3000, 1, dim=128)
+    index.add(clustered(160_000, dim=128))
+    assert index._built[0].nodes.pages.data.nbytes > kernels._CACHE_BYTES
+    batch = index.search(queries, 5)
+    for number in range(0, 3000, 97):
+        np.testing.assert_array_equal(index.search(queries[number, None], 5).ids[0], batch.ids[number])
 
 
 def test_a_save_writes_what_changed_and_churn_gives_space_back(tmp_path):
@@ -101,13 +116,13 @@ def test_an_interrupted_add_changes_nothing(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    index, keys = TreeIndex(DIM, "l2"), clustered(5200)
+    index, keys = TreeIndex(DIM, "l2"), clustered(9200)
     ids = index.add(keys[:5000])
     with monkeypatch.context() as patch:
         patch.setattr("retro_mem.indexers.tree.upkeep.Tree._file", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            index.add(keys[5000:], ids=range(4900, 5100))
-    assert checked_recall(index, keys[4900:], keys[:5000], ids, 5) >= 0.9
+            index.add(keys[5000:], ids=range(4900, 9100))
+    assert checked_recall(index, keys[4900:5200], keys[:5000], ids, 5) >= 0.9
     check_structure(index)
 
 

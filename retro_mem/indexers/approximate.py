@@ -15,6 +15,7 @@ from retro_mem.storage.catalog import Table
 
 SAMPLE_KEYS = 16_384  # up to this size, an index is built again each time that it doubles
 UNTUNED_SIZE = 4096  # up to this size, every search is as wide as can be
+_WARY_SCAN = 24  # times the square root of the size: the fewest keys scanned for queries that nothing was tuned on
 _OWN_QUERIES, _OWN_K, _OWN_RECALL = 256, 32, 0.96
 
 
@@ -56,8 +57,10 @@ class ApproximateIndex(Index):
     def _delete(self, rows: Array) -> None: ...
 
     @abstractmethod
-    def _find(self, queries: Array, k: int, effort: Effort, allowed: Array | None) -> tuple[Array, Array]:
-        """Exact scores and ids, perhaps fewer than k. `allowed` flags rows."""
+    def _find(
+        self, queries: Array, k: int, effort: Effort, allowed: Array | None, exact: bool = False
+    ) -> tuple[Array, Array]:
+        """Scores and ids, perhaps fewer than k. `allowed` flags rows. `exact` scores equal a scan's to the last bit."""
 
     @abstractmethod
     def _keys_scanned(self, beam: int) -> float: ...
@@ -73,9 +76,13 @@ class ApproximateIndex(Index):
     def _search(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
         if not self._widest or self._effort == EXACT:
             return self._scan(queries, k, rows)
-        effort, allowed = self._efforts.get(k) or self._efforts.setdefault(k, self._effort_for(k)), None
+        effort, allowed = (
+            self._efforts.get(k) or self._efforts.setdefault(k, self._effort_for(k, wary=self._target is None)),
+            None,
+        )
         if rows is not None:
-            # A filter's best keys lie as deep as the best k / share of all keys do.
+            # The keys that pass may be far from the query, and lie as deep as the best k / share of all keys.
+            effort = self._effort_for(k, wary=True)
             effort = replace(effort, beam=min(self._widest, effort.beam * len(self._log) // max(1, len(rows))))
             if len(rows) <= max(UNTUNED_SIZE, self._keys_scanned(effort.beam) / 4):
                 return self._scan(queries, k, rows)
@@ -87,13 +94,16 @@ class ApproximateIndex(Index):
             scores[due < 0], ids[due < 0] = self._scan(queries[due < 0], k, rows)
         return scores, ids
 
-    def _effort_for(self, k: int) -> Effort:
+    def _effort_for(self, k: int, wary: bool) -> Effort:
         if self._effort is None:
             return Effort(self._widest, max(4, _OWN_K / k))
         # Until the next tuning, the beam grows with the keys. A power law stands in for another k.
         more = k / (self._target.k if self._target else _OWN_K)
         beam = self._effort.beam * max(1, len(self._log) / self._since.tuned_keys) * max(1, more) ** 0.7
-        return Effort(min(self._widest, round(beam)), self._effort.rescored / math.sqrt(min(1, more)))
+        rescored = self._effort.rescored / math.sqrt(min(1, more))
+        if wary:
+            beam, rescored = max(beam, _WARY_SCAN * math.sqrt(len(self._log)) / self._keys_scanned(1)), max(rescored, 2)
+        return Effort(min(self._widest, round(beam)), rescored)
 
     def _update(self, added: Array, removed: Array) -> None:
         since = self._since
@@ -131,7 +141,7 @@ class ApproximateIndex(Index):
 
     def _retune(self) -> float:
         """Picks the cheapest effort that meets the target, or else exact search. Returns the recall reached."""
-        guess, self._effort = (self._effort and self._effort.beam) or 32, None
+        guess, self._effort = self._effort if self._effort and self._effort.beam else Effort(32, 2), None
         self._efforts.clear()
         if len(self._log) <= UNTUNED_SIZE or not self._widest:
             return 1.0
@@ -139,7 +149,7 @@ class ApproximateIndex(Index):
         truth, _ = self._scan(target.queries, target.k, None)
 
         def measure(effort: Effort) -> Array:
-            return recalls(self._find(target.queries, target.k, effort, None)[0], truth)
+            return recalls(self._find(target.queries, target.k, effort, None, exact=True)[0], truth)
 
         found = cheapest_effort(
             lambda effort: assured(measure(effort)) >= target.recall,

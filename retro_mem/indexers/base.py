@@ -19,7 +19,7 @@ from retro_mem.indexers.home import Home
 from retro_mem.indexers.inputs import as_count, as_ids, as_vectors, like
 from retro_mem.indexers.log import KeyLog
 from retro_mem.indexers.scan import scan
-from retro_mem.indexers.tuning import MAX_SAMPLE, Target
+from retro_mem.indexers.tuning import Target, sample_size
 from retro_mem.kernels.codes import unit_rows
 from retro_mem.kernels.jit import Array
 from retro_mem.storage.arrays import ArrayFolder
@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 METRICS = ("ip", "l2", "cosine")
 MAX_DIM = 16_384
 MAX_K = 1 << 20
+_WAITING_ROWS = 4096
 MAX_KEYS = (1 << 31) - 1
 
 
@@ -52,7 +53,8 @@ class Index(ABC):
     """Keys with ids, and the search for those that score highest against a query.
 
     A score is the inner product ("ip"), the cosine ("cosine") or minus the squared distance ("l2"), so higher is
-    always better. Scores are exact in float32; an approximate index may only miss a neighbor.
+    always better. Scores are exact in float32, or to 14 bits of each key in a tree of over 256 dimensions; an
+    approximate index may only miss a neighbor.
     NumPy or torch goes in, and the same comes out. A refused batch changes nothing.
     """
 
@@ -66,11 +68,11 @@ class Index(ABC):
         self._log = KeyLog(self.dim, self._folder)
         self._target: Target | None = None
         self._home: Home | None = None
-        self._is_torn = False
+        self._followed: tuple[int, int, int] | None = self._log.bookmark()  # None if a change broke off
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
-        return self._reading(lambda: len(self._log))
+        return self._reading(lambda: len(self._log), log_only=True)
 
     def add(self, keys: Any, ids: Any = None) -> Any:
         """Adds keys [N, dim] and returns their ids, which count on from the highest yet unless given.
@@ -88,13 +90,12 @@ class Index(ABC):
     def remove(self, ids: Any) -> int:
         """Returns how many keys were removed. Ids that are not there are ignored."""
         numbers = as_ids(ids)
-        if self._home is not None and not len(self._reading(lambda: self._rows(numbers))):
+        if self._home is not None and not len(self._reading(lambda: self._rows(numbers), log_only=True)):
             return 0  # without taking the folder's lock
         with self._changing():
             rows = self._rows(numbers)
             if len(rows):
                 self._log.kill(rows)
-                self._changed(added=rows[:0], removed=rows)
         return len(rows)
 
     def get(self, ids: Any) -> Any:
@@ -107,7 +108,7 @@ class Index(ABC):
                 raise KeyError(f"The index has no id {numbers[rows.argmin()]}.")
             return self._log.keys.data[rows]
 
-        return like(ids, self._reading(get))
+        return like(ids, self._reading(get, log_only=True))
 
     def search(self, queries: Any, k: int, *, ids: Any = None) -> Neighbors:
         """The best k keys for each of queries [Q, dim], among `ids` if given. All k come back if k keys match."""
@@ -126,7 +127,8 @@ class Index(ABC):
         if not 0 < recall <= 1 or not len(vectors):
             raise InvalidInput(f"tune needs queries and a recall in (0, 1], not {len(vectors)} and {recall}.")
         with self._changing():
-            sample = np.random.default_rng(0).permutation(len(vectors))[:MAX_SAMPLE]
+            self._catch_up()
+            sample = np.random.default_rng(0).permutation(len(vectors))[: sample_size(self.dim)]
             self._target = Target(vectors[sample], k, float(recall))
             measured, reached = self._tune(), not self._fell_short
         if not reached:
@@ -139,7 +141,6 @@ class Index(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the index to a folder, atomically. To the one that it was loaded from, it writes what has changed."""
         with self._lock:
-            self._repair()
             if self._home is not None and self._home.path == Path(path).resolve():
                 self._home.save(self.commit)
                 self.settle()
@@ -170,8 +171,7 @@ class Index(ABC):
     # For a store, which keeps its indexes in its own folder and catalog.
 
     def extend(self, batches: Iterable[tuple[Array, Array]]) -> None:
-        """Logs checked keys and ids a batch at a time, then indexes them in one go."""
-        first, replaced = len(self._log.ids), [np.empty(0, np.int32)]
+        """Logs checked keys and ids a batch at a time. The next read or commit indexes them in one go."""
         for keys, ids in batches:
             if len(self._log.ids) + len(keys) > MAX_KEYS:
                 raise InvalidInput(f"An index holds at most {MAX_KEYS:,} keys.")
@@ -179,13 +179,11 @@ class Index(ABC):
                 rows = self._log.find(ids)
                 self._log.append(keys, ids)
                 if rows.max() >= 0:
-                    replaced.append(rows[rows >= 0])
-                    self._log.kill(replaced[-1])
-        if len(self._log.ids) > first:
-            self._changed(np.arange(first, len(self._log.ids), dtype=np.int32), np.concatenate(replaced))
+                    self._log.kill(rows[rows >= 0])
 
     def commit(self, table: Table, folder: ArrayFolder) -> None:
         """Makes the arrays durable in `folder`, and records in `table` all that `restore` needs."""
+        self._catch_up()
         state = self._identity()
         if self._target is not None:
             table.put_large("queries", self._target.queries.tobytes())
@@ -209,6 +207,7 @@ class Index(ABC):
             self._rebuild()
         elif state:
             self._open(table, state["derived"])
+        self._followed = self._log.bookmark()
         return self
 
     # What a back end supplies. It speaks of keys by their rows in the log.
@@ -246,34 +245,38 @@ class Index(ABC):
         with self._lock:
             if self._home is not None:
                 self._home.begin_change()
-            self._repair()
             log, bookmark, target = self._log, self._log.bookmark(), self._target
             try:
                 yield
+                now = self._log.bookmark()
+                if self._followed is None or sum(now[:2]) - sum(self._followed[:2]) >= _WAITING_ROWS:
+                    self._catch_up()
             except BaseException:
                 log.roll_back(bookmark)
-                self._log, self._target, self._is_torn = log, target, True
+                self._log, self._target, self._followed = log, target, None
                 raise
 
-    def _reading(self, work: Callable[[], _T]) -> _T:
+    def _reading(self, work: Callable[[], _T], log_only: bool = False) -> _T:
         with self._lock:
-            self._repair()
+            if not log_only and self._followed != self._log.bookmark():
+                self._catch_up()
             return work() if self._home is None else self._home.read(work)
 
     def _identity(self) -> dict[str, Any]:
         return {"kind": self.kind, "dim": self.dim, "metric": self.metric, "options": self._options()}
 
-    def _repair(self) -> None:
-        if self._is_torn:
+    def _catch_up(self) -> None:
+        """Has the back end follow the log. Small changes wait for the next read, since upkeep is cheaper in bulk."""
+        followed, self._followed = self._followed, None
+        if followed is None:
             self._rebuild()
-            self._is_torn = False
-
-    def _changed(self, added: Array, removed: Array) -> None:
-        if self._log.mostly_dead:  # the work is then less than what was removed since the last time
-            self._log = self._log.compacted()
-            self._rebuild()
-        else:
-            self._update(added, removed)
+        elif followed != self._log.bookmark():
+            if self._log.mostly_dead:  # the work is then less than what was removed since the last time
+                self._log = self._log.compacted()
+                self._rebuild()
+            else:
+                self._update(*self._log.changes_since(followed))
+        self._followed = self._log.bookmark()
 
     def _scan(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
         return scan(self._log, queries, self._log.live_rows() if rows is None else rows, k, self.metric == "l2")

@@ -77,7 +77,7 @@ class FaissIndex(ApproximateIndex):
         return min(widest, _GPU_LIMIT) if self._on_gpu else widest
 
     def _keys_scanned(self, beam: int) -> float:
-        return 32 * beam if self._knob == "efSearch" else len(self._log) * beam / self._widest
+        return _KEYS_A_GRAPH_STEP * beam if self._knob == "efSearch" else len(self._log) * beam / self._widest
 
     def _build(self, rows: Array) -> None:
         self._index, self._snapshot = None, None
@@ -112,7 +112,9 @@ class FaissIndex(ApproximateIndex):
     def _delete(self, rows: Array) -> None:
         """Few FAISS indexes can remove. The rows stay until the log is compacted, and `_find` passes over them."""
 
-    def _find(self, queries: Array, k: int, effort: Effort, allowed: Array | None) -> tuple[Array, Array]:
+    def _find(
+        self, queries: Array, k: int, effort: Effort, allowed: Array | None, exact: bool = False
+    ) -> tuple[Array, Array]:
         allowed = self._log.alive if allowed is None else allowed
         share = (len(self._log) if allowed is self._log.alive else np.count_nonzero(allowed)) / len(allowed)
         most = _GPU_LIMIT if self._on_gpu else self._widest if self._knob == "efSearch" else len(allowed)

@@ -60,6 +60,12 @@ class KeyLog:
         if self._alive is not None:
             self._alive.extend(len(ids))[:] = True
 
+    def changes_since(self, bookmark: tuple[int, int, int]) -> tuple[Array, Array]:
+        """The live rows that were added, and the older rows that were killed."""
+        rows, dead, _ = bookmark
+        added, killed = np.arange(rows, len(self.ids), dtype=np.int32), self._dead.data[dead:]
+        return added[self.alive[rows:]] if len(killed) else added, killed[killed < rows]
+
     def bookmark(self) -> tuple[int, int, int]:
         return len(self.ids), len(self._dead), self.next_id
 

@@ -7,9 +7,7 @@ import numpy as np
 
 from retro_mem.kernels.jit import Array
 
-MAX_SAMPLE = 1024
 _RESCORED = (1.125, 1.25, 1.5, 2, 3, 4, 6, 8, 16, 64)
-_FIRST_TRIED = _RESCORED.index(4)
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,11 @@ EXACT = Effort(0, 1)
 """Every key is scored, since no approximate search meets the target."""
 
 
+def sample_size(dim: int) -> int:
+    """Most queries to tune on. Each costs an exact search, which is dearer for wide keys."""
+    return 1024 if dim <= 128 else 384
+
+
 def recalls(scores: Array, truth: Array) -> Array:
     """Each query's recall, given the exact scores [Q, k] of what was found and of the best. A tie counts as found."""
     shares: Array = (scores >= truth[:, -1:]).mean(1)
@@ -45,14 +48,15 @@ def assured(shares: Array) -> float:
 
 
 def cheapest_effort(
-    suffices: Callable[[Effort], bool], cost: Callable[[Effort], float], guess: int, widest: int
+    suffices: Callable[[Effort], bool], cost: Callable[[Effort], float], guess: Effort, widest: int
 ) -> Effort | None:
-    """Walks from a middling amount of rescoring, down and then up, for as long as that lowers the cost."""
-    best = least_beam(suffices, _RESCORED[_FIRST_TRIED], guess, widest)
-    for steps in (_RESCORED[:_FIRST_TRIED][::-1] if best else (), _RESCORED[_FIRST_TRIED + 1 :]):
+    """Walks from the guess's amount of rescoring, down and then up, for as long as that lowers the cost."""
+    best = least_beam(suffices, guess.rescored, guess.beam, widest)
+    less, more = [r for r in _RESCORED[::-1] if r < guess.rescored], [r for r in _RESCORED if r > guess.rescored]
+    for steps in (less if best else [], more):
         for rescored in steps:
             if best is None:
-                best = least_beam(suffices, rescored, guess, widest)
+                best = least_beam(suffices, rescored, widest, widest)
                 continue
             affordable = [
                 beam for beam in range(1, min(widest, 2 * best.beam) + 1) if cost(Effort(beam, rescored)) < cost(best)

@@ -3,6 +3,8 @@
 An entry is a row of int32 words: the code, four dimensions to a word as bytes offset by 128, then the fields below.
 """
 
+import math
+
 import numpy as np
 
 from retro_mem.kernels.jit import Array, inner, kernel, summing
@@ -17,25 +19,27 @@ REFERENCE = -1  # int32: a row of the key log in a leaf, a child node above
 _SPLIT_ROUNDS = 6
 
 
-@inner
-def project(vectors: Array, start: int, stop: int, centre: Array, matrix: Array, out: Array) -> None:
-    """out[: stop - start] = (vectors[start:stop] - centre) @ matrix. The matrix's width is a multiple of LANES."""
-    dim, width = matrix.shape
-    for first in range(start, stop, 4):
-        # Four rows share each load of the matrix. Past the end, the last row stands in.
-        a, b, c, d = first, min(first + 1, stop - 1), min(first + 2, stop - 1), min(first + 3, stop - 1)
-        for column in range(0, width, LANES):
-            sum_a = sum_b = sum_c = sum_d = floats(0)
+@kernel
+def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
+    """(vectors - centre) @ matrix, without BLAS and its threads. The matrix's width is a multiple of LANES."""
+    (dim, width), count = matrix.shape, len(vectors)
+    points, rows = np.empty((count + 3, width), np.float32), np.zeros((4, dim), np.float32)
+    for first in range(0, count, 4):  # four rows share each load of the matrix
+        for row in range(min(4, count - first)):
             for i in range(dim):
-                weights, middle = load(matrix, i * width + column), centre[i]
-                sum_a = sum_a + weights * floats(vectors[a, i] - middle)
-                sum_b = sum_b + weights * floats(vectors[b, i] - middle)
-                sum_c = sum_c + weights * floats(vectors[c, i] - middle)
-                sum_d = sum_d + weights * floats(vectors[d, i] - middle)
-            store(out, (a - start) * width + column, sum_a)
-            store(out, (b - start) * width + column, sum_b)
-            store(out, (c - start) * width + column, sum_c)
-            store(out, (d - start) * width + column, sum_d)
+                rows[row, i] = vectors[first + row, i] - centre[i]
+        for column in range(0, width, LANES):
+            a = b = c = d = floats(0)
+            for i in range(dim):
+                weights = load(matrix, i * width + column)
+                a, b = a + weights * floats(rows[0, i]), b + weights * floats(rows[1, i])
+                c, d = c + weights * floats(rows[2, i]), d + weights * floats(rows[3, i])
+            at = first * width + column
+            store(points, at, a)
+            store(points, at + width, b)
+            store(points, at + 2 * width, c)
+            store(points, at + 3 * width, d)
+    return points[:count]
 
 
 @summing
@@ -146,14 +150,22 @@ def unit_rows(vectors: Array) -> Array:
         energy = np.float64(square_distance(vectors[n], origin))
         if energy < 1e-30:  # the squares underflowed
             energy = (vectors[n].astype(np.float64) ** 2).sum()
-        inverse = 1 / np.sqrt(energy) if energy else 0.0
+        inverse = np.float32(min(1 / np.sqrt(energy), 1e38) if energy else 0)
         for i in range(vectors.shape[1]):
             units[n, i] = vectors[n, i] * inverse
     return units
 
 
-@kernel
-def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
-    points = np.empty((len(vectors), matrix.shape[1]), np.float32)
-    project(vectors, np.int64(0), len(vectors), centre, matrix, points)
-    return points
+@summing
+def to_shorts(vectors: Array, centre: Array, shorts: Array) -> None:
+    """Writes vectors - centre as int16, each row followed by the power of two that scales it back."""
+    dim = len(centre)
+    for n in range(len(vectors)):
+        peak = np.float32(1e-30)
+        for i in range(dim):
+            peak = max(peak, abs(vectors[n, i] - centre[i]))
+        power = math.frexp(peak / 32767)[1]
+        inverse = np.float32(math.ldexp(1.0, -power))
+        for i in range(dim):
+            shorts[n, i] = np.int32(np.rint((vectors[n, i] - centre[i]) * inverse))
+        shorts[n, dim:] = power

@@ -1,5 +1,7 @@
 """Finds the best of many scores by counting, not with a heap, whose branches cannot be predicted."""
 
+import math
+
 import numpy as np
 
 from retro_mem.kernels.jit import Array, inner, kernel, summing
@@ -65,14 +67,16 @@ def keep_best(values: Array, items: Array, count: int, wanted: int) -> int:
 
 @summing
 def exact_score(query: Array, keys: Array, row: int, l2: bool) -> float:
-    total = np.float32(0)
+    """`keys` are floats, or rows from `to_shorts`."""
+    total, key = np.float32(0), keys[row]
+    scale = np.float32(math.ldexp(1.0, np.int32(key[len(query)])) if len(key) > len(query) else 1)
     if l2:
         for i in range(len(query)):
-            total -= (query[i] - keys[row, i]) ** 2
-    else:
-        for i in range(len(query)):
-            total += query[i] * keys[row, i]
-    return total
+            total -= (query[i] - scale * np.float32(key[i])) ** 2
+        return total
+    for i in range(len(query)):
+        total += query[i] * np.float32(key[i])
+    return total * scale
 
 
 @kernel
@@ -84,11 +88,13 @@ def rank_rows(
     Places left over get -inf and -1. `values` is scratch for count + LANES floats.
     """
     dim, wanted = keys.shape[1], len(scores)
-    ahead = max(2, 1024 // dim)
+    ahead = max(2, 4096 // (dim * keys.itemsize))
+    for i in range(count):  # a first touch of every row lets their page-table walks overlap
+        prefetch(keys, rows[i] * np.int64(dim))
+        prefetch(ids, rows[i])
     for i in range(-ahead, count):
         if i + ahead < count:
-            prefetch(ids, rows[i + ahead])
-            for part in range(0, dim, LANES):
+            for part in range(0, dim, 64 // keys.itemsize):
                 prefetch(keys, rows[i + ahead] * np.int64(dim) + part)
         if i >= 0:
             values[i] = exact_score(query, keys, rows[i], l2)

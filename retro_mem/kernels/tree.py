@@ -6,9 +6,9 @@ four dimensions of all 16 with no sum across lanes. `table` has a row for each n
 
 import numpy as np
 
-from retro_mem.kernels.codes import FIELDS, REFERENCE, ROUTE, SCALE, SEARCH, project
+from retro_mem.kernels.codes import FIELDS, REFERENCE, ROUTE, SCALE, SEARCH, transformed
 from retro_mem.kernels.jit import Array, inner, kernel, summing
-from retro_mem.kernels.select import floor_of_best, keep_best, rank_rows
+from retro_mem.kernels.select import exact_score, floor_of_best, keep_best, rank_rows
 from retro_mem.kernels.simd import (
     LANES,
     at_least,
@@ -29,7 +29,7 @@ from retro_mem.kernels.simd import (
 PAGE, COUNT, PARENT, LEVEL = range(4)  # columns of the table; leaves are level 0
 
 _TILES_AHEAD = 3
-_QUERIES_AT_ONCE = 16
+_CACHE_BYTES = 32 << 20
 
 Scratch = tuple[Array, Array, Array, Array, Array, Array, Array]
 
@@ -166,6 +166,32 @@ def _descend(
 
 
 @kernel
+def _order_by_leaf(pages: Array, table: Array, root: int, optimism: float, points: Array, scratch: Scratch) -> Array:
+    """An order in which queries that go the same way follow each other, and so find their leaves and keys cached."""
+    greedy, everything = np.ones(table[root, LEVEL] + 1, np.int64), np.empty(0, np.bool_)
+    places = np.zeros(len(points), np.int64)
+    for q, point in enumerate(points):
+        if _descend(
+            pages,
+            table,
+            root,
+            greedy,
+            np.int64(1),
+            point,
+            np.int64(SEARCH),
+            optimism,
+            everything,
+            everything,
+            np.int64(0),
+            scratch,
+        ):
+            leaf = scratch[6][0]
+            parent = table[leaf, PARENT]
+            places[q] = (table[parent, PARENT] * len(table) + parent) * len(table) + leaf
+    return np.argsort(places)
+
+
+@kernel
 def search(
     pages: Array,
     table: Array,
@@ -175,6 +201,7 @@ def search(
     centre: Array,
     matrix: Array,
     keys: Array,
+    origin: Array,
     ids: Array,
     l2: bool,
     allowed: Array,
@@ -183,13 +210,16 @@ def search(
     scores: Array,
     found: Array,
 ) -> None:
-    """Writes each query's best exact scores [Q, k] and ids [Q, k], among the widths[0] best by int8 score."""
+    """Writes each query's best exact scores [Q, k] and ids [Q, k], among the widths[0] best by int8 score.
+
+    `keys` are measured from `origin`, unless that is empty.
+    """
     scratch = _scratch(pages, widths)
-    points = np.empty((_QUERIES_AT_ONCE, matrix.shape[1]), np.float32)
-    for q in range(len(queries)):
-        if q % _QUERIES_AT_ONCE == 0:
-            project(queries, q, min(q + _QUERIES_AT_ONCE, len(queries)), centre, matrix, points)
-        point = points[q % _QUERIES_AT_ONCE]
+    points, order = transformed(queries, centre, matrix), np.arange(len(queries))
+    if pages.nbytes > _CACHE_BYTES and len(queries) * widths[1] > 4 * len(table):
+        order = _order_by_leaf(pages, table, root, optimism, points, scratch)
+    for q in order:
+        point = points[q]
         count = _descend(
             pages,
             table,
@@ -204,7 +234,10 @@ def search(
             len(keys),
             scratch,
         )
-        rank_rows(queries[q], scratch[6], count, keys, ids, l2, scratch[5], scores[q], found[q])
+        query = queries[q] - origin if l2 and len(origin) else queries[q]
+        rank_rows(query, scratch[6], count, keys, ids, l2, scratch[5], scores[q], found[q])
+        if len(origin) and not l2:
+            scores[q] += exact_score(query, origin.reshape(1, -1), np.int32(0), l2)
 
 
 @kernel

@@ -1,6 +1,5 @@
 """The tree as an index."""
 
-import math
 from dataclasses import asdict
 from functools import cache, lru_cache
 from typing import Any
@@ -16,15 +15,15 @@ from retro_mem.indexers.tree.transform import Transform
 from retro_mem.indexers.tree.upkeep import Tree
 from retro_mem.indexers.tuning import Effort
 from retro_mem.kernels import tree as kernels
-from retro_mem.kernels.codes import REFERENCE
+from retro_mem.kernels.codes import REFERENCE, to_shorts
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.kernels.simd import LANES
-from retro_mem.storage.arrays import ArrayFolder
+from retro_mem.storage.arrays import ArrayFolder, GrowingArray
 from retro_mem.storage.catalog import Table
 
 _OPTIMISM = 0.2  # under "ip" a node is as good as its label, plus this times its spread times the query's norm
-_UNTUNED_SCAN = 24  # times the square root of the size: the fewest keys scanned while real queries are unknown
-_NO_FILTER = np.empty(0, np.bool_)
+_NO_FILTER, _NO_ORIGIN = np.empty(0, np.bool_), np.empty(0, np.float32)
+_WIDE = 256  # above this many dimensions, fetching keys to score them takes most of a search, so it reads 16-bit copies
 
 
 class TreeIndex(ApproximateIndex):
@@ -39,8 +38,11 @@ class TreeIndex(ApproximateIndex):
         self.settings = TreeSettings.named(settings)
         self._code_dim = self.settings.code_dim
         self._built: tuple[Tree, Transform] | None = None
+        self._shorts: GrowingArray | None = None  # by row of the log
+        self._short_shape = ((self.dim // 32 + 1) * 32,)  # whole cache lines, with room for the scale
 
     def leaf_sizes(self) -> Array:
+        self._reading(lambda: None)
         if self._built is None:
             return np.empty(0, np.int32)
         nodes = self._built[0].nodes
@@ -57,21 +59,17 @@ class TreeIndex(ApproximateIndex):
     def _keys_scanned(self, beam: int) -> float:
         return beam * self.settings.leaf_size * 0.8
 
-    def _effort_for(self, k: int) -> Effort:
-        effort = super()._effort_for(k)
-        if self._target is not None:
-            return effort
-        least = round(_UNTUNED_SCAN * math.sqrt(len(self._log)) / self._keys_scanned(1))
-        return Effort(min(self._widest, max(effort.beam, least)), max(effort.rescored, 2))
-
-    def _find(self, queries: Array, k: int, effort: Effort, allowed: Array | None) -> tuple[Array, Array]:
+    def _find(
+        self, queries: Array, k: int, effort: Effort, allowed: Array | None, exact: bool = False
+    ) -> tuple[Array, Array]:
         assert self._built is not None
         (tree, transform), log = self._built, self._log
         widths = _widths(max(k + 4, int(k * effort.rescored)), effort.beam, self._widest, tree.height)
+        keys, origin = (log.keys, _NO_ORIGIN) if exact or self._shorts is None else (self._shorts, transform.centre)
         scores, ids = empty_result(len(queries), k)
         shared = (
             *(tree.nodes.pages.data, tree.nodes.table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
-            *(transform.query_centre, transform.queries, log.keys.data, log.ids.data, self.metric == "l2"),
+            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2"),
             _NO_FILTER if allowed is None else allowed,
             _NO_FILTER
             if allowed is None
@@ -81,28 +79,34 @@ class TreeIndex(ApproximateIndex):
         return scores, ids
 
     def _build(self, rows: Array) -> None:
-        self._built = None
+        self._built, self._shorts = None, None
         if not len(rows):
             return
         queries = self._target.queries if self._target else None
         transform = Transform.fit(self.metric, self._log.keys.data[rows[:SAMPLE_KEYS]], queries, self._code_dim)
         nodes = Nodes(transform.code_dim, self.settings.leaf_size, self._folder)
         tree = Tree(nodes, self.settings, spreads=self.metric == "ip")
+        if self.dim > _WIDE:
+            self._shorts = self._folder.new("shorts", np.int16, self._short_shape)
         self._built, done = (tree, transform), 0
         while done < len(rows):  # no batch outweighs the tree that routes it
             batch = rows[done : max(2 * done, UNTUNED_SIZE)]
-            self._insert(batch)
+            self._insert(batch, tidy=False)
             done += len(batch)
         tree.polish()
 
-    def _insert(self, rows: Array) -> None:
+    def _insert(self, rows: Array, tidy: bool = True) -> None:
         assert self._built is not None
         tree, transform = self._built
+        if self._shorts is not None:
+            new = self._log.keys.data[len(self._shorts) :]
+            shorts = self._shorts.extend(len(new))
+            in_parallel(lambda a, b: to_shorts(new[a:b], transform.centre, shorts[a:b]), len(new), least=1024)
         height = tree.height
         for chunk in self._log.chunks(rows):
             entries = transform.entries(self._log.keys.data[chunk])
             entries[:, REFERENCE] = chunk
-            tree.insert(entries)
+            tree.insert(entries, tidy)
         if tree.height > height:  # a new level is one more place to miss, so tuning is due
             self._since.changed_keys += self._since.tuned_keys
 
@@ -128,11 +132,14 @@ class TreeIndex(ApproximateIndex):
             tree, transform = self._built
             table.put_large("transform", transform.to_bytes())
             state.update(root=tree.root, pages=tree.nodes.save(table, folder))
+        if self._shorts is not None:
+            state["shorts"] = folder.save("shorts", self._shorts)
         return state
 
     def _open(self, table: Table, state: dict[str, Any]) -> None:
         super()._open(table, state)
         self._built = None
+        self._shorts = self._folder.open(state["shorts"], np.int16, self._short_shape) if "shorts" in state else None
         if "root" in state:
             transform = Transform.from_bytes(self.metric, self.dim, table.get_large("transform"))
             nodes = Nodes(transform.code_dim, self.settings.leaf_size, self._folder, state["pages"])
@@ -147,7 +154,7 @@ class TreeIndex(ApproximateIndex):
 @lru_cache(maxsize=256)
 def _widths(rescored: int, beam: int, widest: int, height: int) -> Array:
     """How many entries to keep from the nodes of each level, leaves first."""
-    return np.array([rescored, beam] + [max(8, beam // 2) if beam < widest else beam] * height)
+    return np.array([rescored, beam] + [max(8, beam * 3 // 4) if beam < widest else beam] * height)
 
 
 @cache

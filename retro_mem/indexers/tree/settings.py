@@ -24,7 +24,7 @@ class TreeSettings:
     balance: float = 0.0
     """The step of the bias that steers inserts from full nodes to emptier ones, in units of a node's variance."""
     refile: bool = True
-    """After a split, move entries that lie nearer another label."""
+    """After a split, move entries that lie nearer another label: its own, and those of a few other nodes."""
     merge: bool = True
     """Dissolve a node once it is an eighth full. Otherwise only once it is empty."""
 

@@ -17,6 +17,7 @@ from retro_mem.kernels.tree import COUNT, LEVEL, PARENT
 from retro_mem.storage.arrays import GrowingArray
 
 _NODES_AT_ONCE = 256
+_REFILED_A_SPLIT = 3
 
 
 class Tree:
@@ -33,11 +34,16 @@ class Tree:
     def height(self) -> int:
         return int(self.nodes.table[self.root, LEVEL])
 
-    def insert(self, entries: Array) -> None:
-        for level, nodes in self._file(
-            entries, self._route(codes.decode(entries), 0, self._settings.epsilon), 0
-        ).items():
+    def insert(self, entries: Array, tidy: bool) -> None:
+        """New labels draw keys from older nodes too. With `tidy`, each split pays for refiling a few of those."""
+        divided = self._file(entries, self._route(codes.decode(entries), 0, self._settings.epsilon), 0)
+        for level, nodes in divided.items():
             self._refile(nodes, level)
+        if tidy and divided:
+            drawn = self._random.integers(len(self.nodes.table), size=len(divided[0]) // 2 * _REFILED_A_SPLIT)
+            self._refile(np.unique(drawn), 0)
+            parents = self.nodes.table[drawn[::_REFILED_A_SPLIT], PARENT]
+            self._refile(np.unique(parents[parents != NONE]), 1)
 
     def polish(self) -> None:
         """One round of Lloyd's algorithm on each level, from the leaves up."""
