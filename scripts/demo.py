@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTERS = 68_000  # about 16k tokens, which is twice the model's context
-QUESTION = "Which command line option requests optimization, so that no code is emitted for an assert statement?"
+QUESTION = "Which exception does division by zero raise?"
 
 
 def run(*args, folder):

@@ -4,6 +4,7 @@ A vote fades with distance from its hit, so the best place is the centre of the 
 The weights were fitted together on half of XQuAD and FairytaleQA, and put scores roughly in nats.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from retro_mem.store import NEIGHBORS, Snapshot
 
 STRIDE_TOKENS = 16
 _SEED_OCCURRENCES = 20_000  # only places near a head's hit, or near this many of the rarest terms, are scored
+_FEWEST_NEIGHBORS, _LARGE_TOKENS = 8, 32_768
 _WORDS, _WORDS_AROUND, _PAIRS, _HEADS = 0.4, 0.35, 0.18, 0.9
 
 
@@ -84,11 +86,19 @@ def _passages(addresses: Array) -> int:
 
 
 def _head_voters(store: Snapshot, profile: Profile, queries: Sequence[Array], among: Array | None) -> _Voters:
-    """Each query votes with how far a key leads the last one that it fetched."""
-    voters, k = _Voters([], []), min(NEIGHBORS, store.contents.totals.tokens if among is None else len(among))
+    """Each query votes with how far a key leads the last one that it fetched.
+
+    Among few keys the best is often no match at all, so in a small store fewer are fetched, and they count for less.
+    """
+    tokens = store.contents.totals.tokens if among is None else len(among)
+    voters, k = (
+        _Voters([], []),
+        min(tokens, max(_FEWEST_NEIGHBORS, NEIGHBORS * min(tokens, _LARGE_TOKENS) // _LARGE_TOKENS)),
+    )
+    trust = min(1, math.log1p(tokens / PASSAGE_TOKENS) / math.log(_LARGE_TOKENS / PASSAGE_TOKENS))
     for head, asked in zip(profile.heads, queries, strict=True):
         index = store.indexes[profile.key_heads.index((head.layer, head.key))]
         scores, addresses = index.search(asked, k, ids=among)
         voters.addresses.extend(addresses)
-        voters.weights.extend((scores - scores[:, -1:]) * head.weight / len(profile.heads))
+        voters.weights.extend((scores - scores[:, -1:]) * trust * head.weight / len(profile.heads))
     return voters
