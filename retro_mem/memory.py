@@ -16,7 +16,7 @@ from retro_mem.lm.calibration import profile_for
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.loading import DEFAULT_MODEL, canonical_name, load
 from retro_mem.lm.passages import Passage
-from retro_mem.lm.recall import MOST_PASSAGES, place, recall
+from retro_mem.lm.recall import MOST_PASSAGES, place, recall, rounded_off
 from retro_mem.storage.contents import PASSAGE_TOKENS
 from retro_mem.storage.database import is_vacant
 from retro_mem.storage.manifest import Manifest
@@ -124,7 +124,7 @@ class Memory:
         fitting = max(1, min(MOST_PASSAGES, engine.room_for_passages(ids) // (PASSAGE_TOKENS + 2)))
         most = min(fitting, usual_passages(engine)) if k is None else as_count(k, "k, in this window,", fitting)
         spans = recall(engine, self._store, question, ids, most, _ids(documents))
-        spans = close_to_best(spans) if k is None else spans
+        spans = rounded_off(close_to_best(spans) if k is None else spans, engine.room_for_passages(ids))
         text = write_answer(engine, place(engine, spans), engine.question_lead + ids, max_new_tokens, on_text)
         return Answer(text, [span.passage() for span in spans])
 

@@ -1,6 +1,6 @@
 """Recall, answer F1 and time to the first token, on the held-out halves of XQuAD and FairytaleQA.
 
-python scripts/bench_qa.py DATA STORES [--only recall|answers|latency]
+python scripts/bench_qa.py DATA STORES [--only recall|answers|gold|latency]
 """
 
 import argparse
@@ -42,17 +42,18 @@ def answer_from(memory, context, question, max_new_tokens=64):
     )
 
 
+def mean_f1(questions, answer):
+    scores = [100 * f1(answer(question), question.answers) for question in questions]
+    return {"f1": round(np.mean(scores), 2)}
+
+
 def answers(memory, qa, questions, baselines):
-    ours = np.array([f1(memory.ask(q.text).text, q.answers) for q in questions])
-    gold = np.array([f1(answer_from(memory, q.gold, q.text), q.answers) for q in questions])
-    draws = np.random.default_rng(0).integers(len(questions), size=(2000, len(questions)))
-    ratios = ours[draws].mean(1) / gold[draws].mean(1)
-    return {
-        "f1": round(100 * ours.mean(), 2),
-        "gold_paragraph_f1": round(100 * gold.mean(), 2),
-        "ratio": round(ours.mean() / gold.mean(), 3),
-        "ratio_95_percent_interval": np.quantile(ratios, [0.025, 0.975]).round(3).tolist(),
-    }
+    return mean_f1(questions, lambda question: memory.ask(question.text).text)
+
+
+def gold(memory, qa, questions, baselines):
+    """The model is handed the paragraph that the question was written from."""
+    return mean_f1(questions, lambda question: answer_from(memory, question.gold, question.text))
 
 
 def latency(memory, qa, questions, baselines):
@@ -76,7 +77,7 @@ def latency(memory, qa, questions, baselines):
 
 
 def main():
-    jobs = {"recall": (recall, None), "answers": (answers, None), "latency": (latency, 40)}
+    jobs = {"recall": (recall, None), "answers": (answers, None), "gold": (gold, None), "latency": (latency, 40)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds xquad/ and fairytaleqa/")
     parser.add_argument("stores", type=Path, help="the stores are kept here for the next run")
@@ -89,7 +90,7 @@ def main():
     for name in args.only:
         job, usual = jobs[name]
         results = {"model": args.model}
-        for qa in [xquad(args.data)] + ([] if job is answers else [fairytaleqa(args.data)]):
+        for qa in [xquad(args.data)] + ([] if job in (answers, gold) else [fairytaleqa(args.data)]):
             questions = [question for question in qa.questions if question.held_out]
             questions = random.Random(0).sample(
                 questions, min(len(questions), args.questions or usual or len(questions))

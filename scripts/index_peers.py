@@ -43,7 +43,7 @@ class Faiss:
     def __init__(self, factory, dim, metric):
         self.name, self.index = f"FAISS {factory}", faiss.index_factory(dim, factory, metric)
         self._lists = faiss.try_extract_index_ivf(self.index)
-        self.rescorings = [1.25, 1.5, 2, 3, 4, 6, 8] if hasattr(self.index, "k_factor") else [1]
+        self.rescorings = [1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24] if hasattr(self.index, "k_factor") else [1]
         self.widest = self._lists.nlist // 4 if self._lists else 1024
 
     def build(self, keys):
@@ -60,7 +60,11 @@ class Faiss:
 
 class Scann:
     def __init__(self, leaves):
-        self.name, self.rescorings, self.widest = f"ScaNN, {leaves} leaves", [1.5, 2, 3, 4, 6, 8], leaves // 4
+        self.name, self.rescorings, self.widest = (
+            f"ScaNN, {leaves} leaves",
+            [1.5, 2, 3, 4, 6, 8, 12, 16, 24],
+            leaves // 4,
+        )
         self._leaves = leaves
 
     def build(self, keys):
@@ -104,7 +108,7 @@ def peers(keys, code_dim):
             faiss.METRIC_INNER_PRODUCT,
             ["SQ8", f"PQ{dim // 2}x4fs,RFlat", f"PQ{dim}x4fs,RFlat"],
         )
-    for code in [*codes, "RaBitQfs,RFlat"]:
+    for code in [*codes, "RaBitQfs4,RFlat"]:
         yield Faiss(f"{lead},{code}", dim, metric)
     yield Scann(lists)
     yield Faiss("HNSW32,SQ8", dim, faiss.METRIC_INNER_PRODUCT)

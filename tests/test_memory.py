@@ -96,6 +96,16 @@ def test_passages_are_ranked_and_never_overlap(memory):
         assert a.document != b.document or a.end <= b.start or b.end <= a.start
 
 
+def test_an_answer_reads_whole_sentences_and_its_sources_never_overlap(memory, text):
+    sources = memory.ask("What is the value of an object?", k=6, max_new_tokens=1).sources
+    for a, b in combinations(sources, 2):
+        assert a.end <= b.start or b.end <= a.start
+    best = sources[0]
+    assert best.text == text[best.start : best.end]
+    assert best.start == 0 or text[: best.start].endswith(("\n\n", ". "))
+    assert text[best.end :].startswith("\n\n") or best.text.endswith(".")
+
+
 def test_search_finds_text_without_spaces_and_keeps_to_named_documents(memory):
     assert memory.search("日本の首都", k=1)[0].text == memory.text("note")
     assert {p.document for p in memory.search("日本の首都", documents=["manual"])} == {"manual"}

@@ -89,9 +89,10 @@ class ApproximateIndex(Index):
             allowed = np.zeros(len(self._log.ids), np.bool_)
             allowed[rows] = True
         scores, ids = self._find(queries, k, effort, allowed)
-        due = ids[:, min(k, len(self._log) if rows is None else len(rows)) - 1]
-        if -1 in (due.tolist() if len(due) < 16 else due):  # NumPy's fixed cost would show in a lone query's time
-            scores[due < 0], ids[due < 0] = self._scan(queries[due < 0], k, rows)
+        if -1 in ids[:, -1].tolist():  # as a list, since NumPy's fixed cost would show in a lone query's time
+            short = ids[:, min(k, len(self._log) if rows is None else len(rows)) - 1] < 0
+            if short.any():
+                scores[short], ids[short] = self._scan(queries[short], k, rows)
         return scores, ids
 
     def _effort_for(self, k: int, wary: bool) -> Effort:

@@ -10,11 +10,12 @@ from retro_mem.errors import InvalidInput
 from retro_mem.kernels.jit import Array
 from retro_mem.kernels.select import first_unusable_row
 
+_INTEGERS = int, np.integer
 LARGEST_VALUE = 1e15  # squares must stay finite in float32
 
 
 def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return type(value) is not np.ndarray and "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def as_vectors(values: Any, dim: int, what: str) -> Array:
@@ -50,7 +51,7 @@ def as_ids(values: Any) -> Array:
 
 
 def as_count(value: Any, name: str, most: int) -> int:
-    if isinstance(value, int | np.integer) and 1 <= value <= most:
+    if isinstance(value, _INTEGERS) and 1 <= value <= most:
         return operator.index(value)
     raise InvalidInput(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
 

@@ -67,7 +67,7 @@ class KeyLog:
         return added[self.alive[rows:]] if len(killed) else added, killed[killed < rows]
 
     def bookmark(self) -> tuple[int, int, int]:
-        return len(self.ids), len(self._dead), self.next_id
+        return len(self.ids.data), len(self._dead.data), self.next_id
 
     def roll_back(self, bookmark: tuple[int, int, int]) -> None:
         rows, dead, self.next_id = bookmark

@@ -1,6 +1,7 @@
 """Cuts the passage around a place out of its document."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,15 @@ from retro_mem.storage.documents import DocumentFiles
 from retro_mem.storage.quantized import BLOCK_TOKENS, decode_block
 
 _BEFORE_CENTRE = 56  # an answer follows the question's words a little more often than it precedes them
-# Where a passage may start, best first, and how many tokens it may move to get there. Each pattern ends at the break.
-_WORD = (re.compile(r"\s(?=\S)"), 4)
-_STARTS = (
-    (re.compile(r"\n[^\S\n]*\n\s*(?=\S)"), 24),
-    (re.compile(r"""[.!?]["'”’)]*\s+(?=\S)|[。！？]"""), 16),  # noqa: RUF001
-    _WORD,
-)
+ROUNDING_TOKENS = 64  # the most that a passage grows at each end for answering
+
+# Each pattern ends where a paragraph, a sentence or a word starts.
+_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*(?=\S)")
+_SENTENCE = re.compile(r"""[.!?]["'”’)]*\s+(?=\S)|[。！？]""")  # noqa: RUF001
+_WORD = re.compile(r"\s(?=\S)")
+
+Breaks = Sequence[tuple[re.Pattern[str], int, int]]
+"""Kinds of break, best first, each with how many tokens back and on it may lie."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Span:
     start: int
     stop: int
     score: float
-    blocks: list[NDArray[np.uint8]] | None = None
+    blocks: dict[int, NDArray[np.uint8]] | None = None
     reread: Any = None
     """Their keys and values, where the cache had none and the model has read them again."""
 
@@ -55,22 +58,48 @@ class Span:
     def trim(self, better: "Span") -> None:
         """Gives up the tokens shared with a better span."""
         if self.overlap(better):
-            start, stop = (better.stop, self.stop) if self.start >= better.start else (self.start, better.start)
-            if self.blocks is not None:
-                self.blocks = self.blocks[start // BLOCK_TOKENS - self.start // BLOCK_TOKENS :]
-            if self.reread is not None:
-                self.reread = self.reread[start - self.start : stop - self.start]
-            self.start, self.stop = start, stop
+            self._move(*((better.stop, self.stop) if self.start >= better.start else (self.start, better.start)))
+
+    def round_off(self, growth: int) -> None:
+        """Moves both ends to whole paragraphs, or else sentences, by at most `growth` tokens outward.
+
+        A small model is thrown by a scrap of the next paragraph, and by a sentence that breaks off.
+        """
+        growth = 0 if self.reread is not None else min(growth, ROUNDING_TOKENS)
+        inward = (self.stop - self.start) // 3
+        start, stop = self.start, self.stop
+        if start > 0:
+            start = _nearest_break(
+                self.files, start, [(_PARAGRAPH, growth, inward), (_SENTENCE, growth // 2, inward // 4)]
+            )
+        if stop < self.files.record.tokens:
+            stop = _nearest_break(
+                self.files, stop, [(_PARAGRAPH, inward, growth), (_SENTENCE, inward // 2, growth // 2)]
+            )
+        while stop - start > 1 and self.files.text(*self.files.starts[stop - 1 : stop + 1].tolist()).isspace():
+            stop -= 1
+        self._move(start, stop)
+
+    def _move(self, start: int, stop: int) -> None:
+        if self.reread is not None:
+            self.reread = self.reread[start - self.start : stop - self.start]
+        self.start, self.stop = start, stop
 
     def map_cache(self, contents: Contents, channels: int) -> None:
-        if all(contents.is_cached(self.files.record, position) for position in (self.start, self.stop - 1)):
-            numbers = range(self.start // BLOCK_TOKENS, (self.stop - 1) // BLOCK_TOKENS + 1)
-            self.blocks = [self.files.block(number, channels) for number in numbers]
+        """With the blocks that `round_off` could reach."""
+        first, last = (
+            max(0, self.start - ROUNDING_TOKENS),
+            min(self.files.record.tokens, self.stop + ROUNDING_TOKENS) - 1,
+        )
+        if all(contents.is_cached(self.files.record, position) for position in (first, last)):
+            self.blocks = {
+                n: self.files.block(n, channels) for n in range(first // BLOCK_TOKENS, last // BLOCK_TOKENS + 1)
+            }
 
     def decode(self, out: NDArray[np.float32]) -> None:
         """Writes the cached keys and values to out [T, channels]."""
         assert self.blocks is not None
-        for number, block in enumerate(self.blocks, self.start // BLOCK_TOKENS):
+        for number, block in self.blocks.items():
             first = number * BLOCK_TOKENS
             start, stop = max(self.start, first), min(self.stop, first + BLOCK_TOKENS)
             if start < stop:
@@ -87,22 +116,27 @@ def span_around(files: DocumentFiles, centre: int, score: float) -> Span:
     """At most PASSAGE_TOKENS tokens around a position, from the start of a paragraph or sentence if one is near."""
     last_start = max(0, files.record.tokens - PASSAGE_TOKENS)
     start = max(0, min(centre - _BEFORE_CENTRE, last_start))
-    if start <= _STARTS[0][1]:
+    if start <= 24:
         start = 0
     elif start < last_start:
-        breaks = (_nearest_break(files, pattern, start, reach, reach) for pattern, reach in _STARTS)
-        start = next((found for found in breaks if found is not None), start)
+        start = _nearest_break(files, start, [(_PARAGRAPH, 24, 24), (_SENTENCE, 16, 16), (_WORD, 4, 4)])
     stop = min(start + PASSAGE_TOKENS, files.record.tokens)
     if stop < files.record.tokens:
-        stop = _nearest_break(files, _WORD[0], stop, _WORD[1], 0) or stop
+        stop = _nearest_break(files, stop, [(_WORD, 4, 0)])
     return Span(files, start, stop, score)
 
 
-def _nearest_break(files: DocumentFiles, pattern: re.Pattern[str], position: int, back: int, on: int) -> int | None:
-    first = max(0, position - back - 4)  # a pattern starts a little before its break
-    starts = files.starts[first : position + on + 2].astype(np.int64)
-    ends = [match.end() for match in pattern.finditer(files.text(int(starts[0]), int(starts[-1])))]
-    # A character can span several tokens, which then all start at it. The break is at the first.
-    found = first + np.searchsorted(starts, starts[np.searchsorted(starts, starts[0] + np.array(ends), "right") - 1])
-    found = found[(found >= position - back) & (found <= position + on)]
-    return int(found[np.abs(found - position).argmin()]) if len(found) else None
+def _nearest_break(files: DocumentFiles, position: int, breaks: Breaks) -> int:
+    """The first token after the nearest break of the best kind that is in reach, or else `position`."""
+    for pattern, back, on in breaks:
+        first = max(0, position - back - 4)  # a pattern starts a little before its break
+        starts = files.starts[first : position + on + 2].astype(np.int64)
+        ends = [match.end() for match in pattern.finditer(files.text(int(starts[0]), int(starts[-1])))]
+        # A character can span several tokens, which then all start at it. The break is at the first.
+        found = first + np.searchsorted(
+            starts, starts[np.searchsorted(starts, starts[0] + np.array(ends), "right") - 1]
+        )
+        found = found[(found >= position - back) & (found <= position + on)]
+        if len(found):
+            return int(found[np.abs(found - position).argmin()])
+    return position

@@ -29,12 +29,21 @@ def recall(
     queries = engine.head_queries(row(question), store.manifest.profile.heads)
     spans = store.read(lambda snapshot: _candidates(snapshot, store, text, queries, max(k, _MOST_RERANKED), documents))
     _rerank(engine, _contenders(engine, spans), question[-_RERANKED_TOKENS:])
-    chosen: list[Span] = []
-    for span in sorted(spans, key=lambda span: -span.score)[:k]:
-        for better in chosen:
+    return _apart(sorted(spans, key=lambda span: -span.score)[:k])
+
+
+def rounded_off(spans: list[Span], room_tokens: int) -> list[Span]:
+    """The spans as the model reads them best, within the room that the window has."""
+    for span in spans:
+        span.round_off(growth=max(0, room_tokens // len(spans) - PASSAGE_TOKENS - 2) // 2)
+    return _apart(spans)
+
+
+def _apart(spans: list[Span]) -> list[Span]:
+    for number, span in enumerate(spans):
+        for better in spans[:number]:
             span.trim(better)
-        chosen.append(span)
-    return chosen
+    return [span for span in spans if span.start < span.stop]
 
 
 def place(engine: Engine, spans: Sequence[Span]) -> Stream:

@@ -75,6 +75,7 @@ class DocumentFiles:
 
     def __init__(self, documents: Path, record: Record) -> None:
         self.record = record
+        self._parts: dict[int, NDArray[np.uint8]] = {}
         self._folder = documents / folder_name(record.folder)
         offsets = np.cumsum([0, *(size + -size % 8 for size in record.section_bytes[:-1])])
         data = _mapped(self._folder / "data", int(offsets[-1]) + record.section_bytes[-1])
@@ -92,9 +93,10 @@ class DocumentFiles:
     def block(self, number: int, width: int) -> NDArray[np.uint8]:
         """A quantized block of `width` channels, whose part must be in the cache."""
         part, place = divmod(number, PART_TOKENS // BLOCK_TOKENS)
-        size_bytes = part_bytes(self.record.tokens, part, width)
-        rows = _mapped(self._folder / part_name(part), size_bytes).reshape(-1, width)
-        return rows[place * (RANGE_ROWS + BLOCK_TOKENS) :][: RANGE_ROWS + BLOCK_TOKENS]
+        if part not in self._parts:
+            size_bytes = part_bytes(self.record.tokens, part, width)
+            self._parts[part] = _mapped(self._folder / part_name(part), size_bytes).reshape(-1, width)
+        return self._parts[part][place * (RANGE_ROWS + BLOCK_TOKENS) :][: RANGE_ROWS + BLOCK_TOKENS]
 
 
 def part_bytes(tokens: int, part: int, width: int) -> int:

@@ -64,18 +64,19 @@ class TreeIndex(ApproximateIndex):
     ) -> tuple[Array, Array]:
         assert self._built is not None
         (tree, transform), log = self._built, self._log
-        widths = _widths(max(k + 4, int(k * effort.rescored)), effort.beam, self._widest, tree.height)
+        pages, table = tree.nodes.pages.data, tree.nodes.table
+        widths = _widths(effort.beam, effort.rescored, k, len(table), table.item(tree.root, kernels.LEVEL))
         keys, origin = (log.keys, _NO_ORIGIN) if exact or self._shorts is None else (self._shorts, transform.centre)
-        scores, ids = empty_result(len(queries), k)
+        flags = (_NO_FILTER,) * 2 if allowed is None else (allowed, kernels.nodes_leading_to(pages, table, allowed))
         shared = (
-            *(tree.nodes.pages.data, tree.nodes.table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
-            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2"),
-            _NO_FILTER if allowed is None else allowed,
-            _NO_FILTER
-            if allowed is None
-            else kernels.nodes_leading_to(tree.nodes.pages.data, tree.nodes.table, allowed),
+            *(pages, table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
+            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2", *flags),
         )
-        in_parallel(lambda a, b: kernels.search(*shared, queries[a:b], scores[a:b], ids[a:b]), len(queries), least=16)
+        scores, ids = empty_result(len(queries), k)
+        if len(queries) == 1:  # even slicing would show in its time
+            kernels.search(*shared, queries, scores, ids)
+        else:
+            in_parallel(lambda a, b: kernels.search(*shared, queries[a:b], scores[a:b], ids[a:b]), len(queries), 16)
         return scores, ids
 
     def _build(self, rows: Array) -> None:
@@ -152,9 +153,9 @@ class TreeIndex(ApproximateIndex):
 
 
 @lru_cache(maxsize=256)
-def _widths(rescored: int, beam: int, widest: int, height: int) -> Array:
+def _widths(beam: int, rescored: float, k: int, widest: int, height: int) -> Array:
     """How many entries to keep from the nodes of each level, leaves first."""
-    return np.array([rescored, beam] + [max(8, beam * 3 // 4) if beam < widest else beam] * height)
+    return np.array([max(k + 4, int(k * rescored)), beam] + [max(8, beam * 3 // 4) if beam < widest else beam] * height)
 
 
 @cache
