@@ -68,7 +68,7 @@ class TreeIndex(ApproximateIndex):
         widths = _widths(effort.beam, effort.rescored, k, len(table), table.item(tree.root, kernels.LEVEL))
         keys, origin = (log.keys, _NO_ORIGIN) if exact or self._shorts is None else (self._shorts, transform.centre)
         flags = (_NO_FILTER,) * 2 if allowed is None else (allowed, kernels.nodes_leading_to(pages, table, allowed))
-        shared = (
+        shared: tuple[Any, ...] = (
             *(pages, table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
             *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2", *flags),
         )
