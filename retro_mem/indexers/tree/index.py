@@ -1,7 +1,7 @@
 """The tree as an index."""
 
 from dataclasses import asdict
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -67,16 +67,18 @@ class TreeIndex(ApproximateIndex):
         pages, table = tree.nodes.pages.data, tree.nodes.table
         widths = _widths(effort.beam, effort.rescored, k, len(table), table.item(tree.root, kernels.LEVEL))
         keys, origin = (log.keys, _NO_ORIGIN) if exact or self._shorts is None else (self._shorts, transform.centre)
-        flags = (_NO_FILTER,) * 2 if allowed is None else (allowed, kernels.nodes_leading_to(pages, table, allowed))
-        shared: tuple[Any, ...] = (
+        open_nodes = _NO_FILTER if allowed is None else kernels.nodes_leading_to(pages, table, allowed)
+        search = partial(
+            kernels.search,
             *(pages, table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
-            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2", *flags),
+            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2"),
+            *(_NO_FILTER if allowed is None else allowed, open_nodes),
         )
         scores, ids = empty_result(len(queries), k)
         if len(queries) == 1:  # even slicing would show in its time
-            kernels.search(*shared, queries, scores, ids)
+            search(queries, scores, ids)
         else:
-            in_parallel(lambda a, b: kernels.search(*shared, queries[a:b], scores[a:b], ids[a:b]), len(queries), 16)
+            in_parallel(lambda a, b: search(queries[a:b], scores[a:b], ids[a:b]), len(queries), 16)
         return scores, ids
 
     def _build(self, rows: Array) -> None:
