@@ -70,9 +70,19 @@ class TreeIndex(ApproximateIndex):
         open_nodes = _NO_FILTER if allowed is None else kernels.nodes_leading_to(pages, table, allowed)
         search = partial(
             kernels.search,
-            *(pages, table, tree.root, widths, _OPTIMISM * (self.metric == "ip")),
-            *(transform.query_centre, transform.queries, keys.data, origin, log.ids.data, self.metric == "l2"),
-            *(_NO_FILTER if allowed is None else allowed, open_nodes),
+            pages,
+            table,
+            tree.root,
+            widths,
+            _OPTIMISM * (self.metric == "ip"),
+            transform.query_centre,
+            transform.queries,
+            keys.data,
+            origin,
+            log.ids.data,
+            self.metric == "l2",
+            _NO_FILTER if allowed is None else allowed,
+            open_nodes,
         )
         scores, ids = empty_result(len(queries), k)
         if len(queries) == 1:  # even slicing would show in its time
