@@ -203,7 +203,7 @@ class Store:
                 store.lexical.delete(record.address, store.open(record).terms)
                 store.contents.remove(record)
             for index in store.indexes:
-                index.remove(addresses(records))
+                index.discard(addresses(records))
 
     def _trim(self, contents: Contents, cache_bytes: int | None) -> None:
         folders = contents.trim_cache(contents.totals.cache_budget_bytes if cache_bytes is None else cache_bytes)

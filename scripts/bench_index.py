@@ -135,9 +135,22 @@ def main():
         keys, queries = (keys - transform.centre) @ transform.keys, queries @ transform.queries
     else:
         keys, queries = unit_rows(keys), unit_rows(queries)
-    for peer in peers(keys, transform.code_dim):
-        sides[peer.name] = measure(peer, keys, queries, truth, args.threads)
-        print(peer.name, sides[peer.name], flush=True)
+
+    def speed(make, lists):
+        peer = make(lists)
+        if peer.name not in sides:
+            sides[peer.name] = measure(peer, keys, queries, truth, args.threads)
+            print(peer.name, sides[peer.name], flush=True)
+        return np.log(list(sides[peer.name].get("queries_per_s", {0: 1}).values())).mean()
+
+    # The fastest peer with lists also gets half and twice as many, and so on for as long as that pays.
+    makers, usual = peers(keys, transform.code_dim), 1024 if len(keys) < 500_000 else 4096
+    speeds = {make: speed(make, usual) for make in makers}
+    fastest = max((make for make in makers if make(1).name != make(2).name), key=speeds.get)
+    for factor in (0.5, 2):
+        lists = usual
+        while speed(fastest, int(lists * factor)) > speed(fastest, lists) + 0.03:
+            lists = int(lists * factor)
 
     rates, ratios = {name: side["queries_per_s"] for name, side in sides.items() if "queries_per_s" in side}, {}
     for case, ours in rates.pop(Tree.name).items():

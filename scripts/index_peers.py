@@ -94,21 +94,19 @@ class Scann:
 
 
 def peers(keys, code_dim):
-    """Narrow keys arrive transformed as the tree's are. Wide ones are offered its projection, as FAISS's PCAR."""
-    dim, lists = keys.shape[1], 1024 if len(keys) < 500_000 else 4096
-    if code_dim < dim:
-        lead, metric, codes = (
-            f"PCAR{code_dim},IVF{lists}",
-            faiss.METRIC_L2,
-            ["SQ8,RFlat", f"PQ{code_dim}x4fs,Refine(SQ8)"],
-        )
-    else:
-        lead, metric, codes = (
-            f"IVF{lists}",
-            faiss.METRIC_INNER_PRODUCT,
-            ["SQ8", f"PQ{dim // 2}x4fs,RFlat", f"PQ{dim}x4fs,RFlat"],
-        )
-    for code in [*codes, "RaBitQfs4,RFlat"]:
-        yield Faiss(f"{lead},{code}", dim, metric)
-    yield Scann(lists)
-    yield Faiss("HNSW32,SQ8", dim, faiss.METRIC_INNER_PRODUCT)
+    """Each peer as a function of its number of lists.
+
+    Narrow keys arrive transformed as the tree's are. Wide ones are offered its projection, as FAISS's PCAR. They are
+    of unit length, so distance ranks them as the cosine does, and suffers far less from 8-bit codes.
+    """
+    dim, wide = keys.shape[1], code_dim < keys.shape[1]
+    lead, metric = (f"PCAR{code_dim},", faiss.METRIC_L2) if wide else ("", faiss.METRIC_INNER_PRODUCT)
+    codes = (
+        ["SQ8,Refine(SQ8)", f"PQ{code_dim}x4fs,Refine(SQ8)"]
+        if wide
+        else ["SQ8", f"PQ{dim // 2}x4fs,RFlat", f"PQ{dim}x4fs,RFlat"]
+    )
+    factories = [f"{lead}IVF{{}},{code}" for code in [*codes, "RaBitQfs4,RFlat"]] + ["HNSW32,SQ8"]
+    if wide:
+        factories.append(f"{lead}HNSW32,SQ8,Refine(SQ8)")
+    return [lambda lists, factory=factory: Faiss(factory.format(lists), dim, metric) for factory in factories] + [Scann]

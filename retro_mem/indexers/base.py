@@ -93,10 +93,9 @@ class Index(ABC):
         if self._home is not None and not len(self._reading(lambda: self._rows(numbers), log_only=True)):
             return 0  # without taking the folder's lock
         with self._changing():
-            rows = self._rows(numbers)
-            if len(rows):
-                self._log.kill(rows)
-        return len(rows)
+            before = len(self._log)
+            self.discard(numbers)
+            return before - len(self._log)
 
     def get(self, ids: Any) -> Any:
         """The keys [N, dim] of some ids: of unit length under "cosine", else as they were added."""
@@ -180,6 +179,12 @@ class Index(ABC):
                 self._log.append(keys, ids)
                 if rows.max() >= 0:
                     self._log.kill(rows[rows >= 0])
+
+    def discard(self, ids: Array) -> None:
+        """Logs a removal, which the next read or commit likewise follows."""
+        rows = self._rows(ids)
+        if len(rows):
+            self._log.kill(rows)
 
     def commit(self, table: Table, folder: ArrayFolder) -> None:
         """Makes the arrays durable in `folder`, and records in `table` all that `restore` needs."""

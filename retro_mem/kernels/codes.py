@@ -23,9 +23,10 @@ _SPLIT_ROUNDS = 6
 def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
     """(vectors - centre) @ matrix, without BLAS and its threads. The matrix's width is a multiple of LANES."""
     (dim, width), count = matrix.shape, len(vectors)
-    points, rows = np.empty((count + 3, width), np.float32), np.zeros((4, dim), np.float32)
-    for first in range(0, count, 4):  # four rows share each load of the matrix
-        for row in range(min(4, count - first)):
+    points, rows = np.empty((count, width), np.float32), np.empty((4, dim), np.float32)
+    grouped = count - count % 4
+    for first in range(0, grouped, 4):  # four rows share each load of the matrix
+        for row in range(4):
             for i in range(dim):
                 rows[row, i] = vectors[first + row, i] - centre[i]
         for column in range(0, width, LANES):
@@ -39,7 +40,14 @@ def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
             store(points, at + width, b)
             store(points, at + 2 * width, c)
             store(points, at + 3 * width, d)
-    return points[:count]
+    points[grouped:] = 0
+    for row in range(grouped, count):  # a lone row finds the matrix out of the cache, so it reads it in order
+        for i in range(dim):
+            value = floats(vectors[row, i] - centre[i])
+            for column in range(0, width, LANES):
+                at = row * width + column
+                store(points, at, load(points, at) + load(matrix, i * width + column) * value)
+    return points
 
 
 @summing

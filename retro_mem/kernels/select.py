@@ -142,10 +142,12 @@ def merge_best(scores: Array, rows: Array, best_scores: Array, best_rows: Array)
             values[count], items[count] = best_scores[q, i], best_rows[q, i]
             floor = min(floor, values[count])
             count += best_rows[q, i] >= 0
-        for i in range(total):
-            if scores[q, i] > floor:
-                values[count], items[count] = scores[q, i], rows[i]
-                count += 1
+        floors = floats(floor)
+        for first in range(0, total, LANES):
+            if first + LANES > total or at_least(load(scores, q * total + first), floors):
+                for i in range(first, min(total, first + LANES)):
+                    values[count], items[count] = scores[q, i], rows[i]
+                    count += scores[q, i] > floor
         for i in range(keep_best(values, items, count, wanted)):
             best_scores[q, i], best_rows[q, i] = values[i], items[i]
 
