@@ -121,24 +121,30 @@ def second_leaf(index, queries, truth):
 
 
 def growth(folder):
-    """Microseconds a query on one thread. Smaller sets are samples of the million; ten million are it with noise."""
+    """Microseconds a query on one thread. Smaller sets are samples of the million.
+
+    Ten million are it ten times over with noise. Noise makes search harder, so a million are made that way too.
+    """
     keys, queries, sample = load_keys(folder, "head", "1M")
     random, queries, results = np.random.default_rng(0), queries[:1000], {}
     random.shuffle(keys)
-    for size in (10_000, 100_000, 1_000_000, 10_000_000):
-        if size > len(keys):
-            noise = 0.3 * keys.std(0)
-            keys = np.concatenate([keys + noise * random.standard_normal(keys.shape, np.float32) for _ in range(10)])
+    real, noise = keys, 0.3 * keys.std(0)
+    for size, copies in ((10_000, 1), (100_000, 1), (1_000_000, 1), (1_000_000, 10), (10_000_000, 10)):
+        keys = real[: size // copies]
+        if copies > 1:
+            keys = np.concatenate(
+                [keys + noise * random.standard_normal(keys.shape, np.float32) for _ in range(copies)]
+            )
         use_threads(2)
         index = tuned(sample)
         start = time.perf_counter()
-        index.add(keys[:size])
+        index.add(keys)
         seconds, rescored = time.perf_counter() - start, index._effort.rescored
         truth = index._scan(queries, K, None)[1]
         use_threads(1)
         searcher = searcher_of(index)
         beam = beam_for(searcher, rescored, queries, truth, index._widest, index._effort.beam)
-        results[size] = {
+        results[f"{size} synthetic" if copies > 1 else str(size)] = {
             "build_s": round(seconds, 1),
             "height": index._built[0].height,
             "us_at_beam_32": round(1e6 / queries_a_second(searcher(32, rescored), queries, len(queries)), 1),

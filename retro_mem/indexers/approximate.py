@@ -9,7 +9,8 @@ import numpy as np
 
 from retro_mem.indexers.base import Index
 from retro_mem.indexers.tuning import EXACT, Effort, Target, assured, cheapest_effort, recalls
-from retro_mem.kernels.jit import Array
+from retro_mem.kernels.codes import square_distances
+from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.catalog import Table
 
@@ -137,8 +138,9 @@ class ApproximateIndex(Index):
         return self._retune()
 
     def _energy(self, rows: Array) -> float:
-        gaps = (self._log.keys.data[chunk] - self._centre for chunk in self._log.chunks(rows))
-        return sum(float(np.einsum("nd,nd->n", gap, gap).sum(dtype=np.float64)) for gap in gaps)
+        keys, each = self._log.keys.data, np.empty(len(rows), np.float32)
+        in_parallel(lambda a, b: square_distances(keys, rows[a:b], self._centre, each[a:b]), len(rows), least=4096)
+        return float(each.sum(dtype=np.float64))
 
     def _retune(self) -> float:
         """Picks the cheapest effort that meets the target, or else exact search. Returns the recall reached."""

@@ -47,9 +47,9 @@ class KeyLog:
     def live_rows(self) -> Array:
         return np.flatnonzero(self.alive).astype(np.int32)
 
-    def chunks(self, rows: Array) -> Iterator[Array]:
-        """`rows` in pieces whose keys take a few megabytes."""
-        step = max(1, _CHUNK_VALUES // self.dim)
+    def chunks(self, rows: Array, most: int = _CHUNK_VALUES) -> Iterator[Array]:
+        """`rows` in pieces whose keys take a few megabytes, or of `most` rows if that is less."""
+        step = max(1, min(most, _CHUNK_VALUES // self.dim))
         return (rows[start : start + step] for start in range(0, len(rows), step))
 
     def append(self, keys: Array, ids: Array) -> None:

@@ -6,7 +6,7 @@ from retro_mem.indexers.log import KeyLog
 from retro_mem.kernels.jit import Array
 from retro_mem.kernels.select import merge_best, rank_candidates
 
-_QUERIES_AT_ONCE = 256
+_QUERIES_AT_ONCE, _KEYS_AT_ONCE = 256, 4096  # so that their scores stay in the cache
 _SPARE = 8  # the matrix product rounds differently from the final score
 
 
@@ -27,7 +27,7 @@ def scan(log: KeyLog, queries: Array, rows: Array, k: int, l2: bool) -> tuple[Ar
     best_rows = np.full(best.shape, -1, np.int32)
     # Distances from products lose their digits far from the origin, so move it to the data.
     centre = np.median(log.keys.data[rows[:: len(rows) // 32 + 1]], axis=0) if l2 and len(rows) else 0
-    for chunk in log.chunks(rows):
+    for chunk in log.chunks(rows, max(_KEYS_AT_ONCE, 16 * k)):
         keys = log.keys.data[chunk]
         if l2:
             keys -= centre

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from retro_mem.kernels.jit import Array, inner, kernel, summing
+from retro_mem.kernels.jit import Array, in_parallel, inner, kernel, summing
 from retro_mem.kernels.simd import LANES, floats, load, store
 
 FIELDS = 4
@@ -56,6 +56,12 @@ def square_distance(a: Array, b: Array) -> float:
     for i in range(len(a)):
         total += (a[i] - b[i]) ** 2
     return total
+
+
+@inner
+def square_distances(vectors: Array, rows: Array, centre: Array, out: Array) -> None:
+    for n, row in enumerate(rows):
+        out[n] = square_distance(vectors[row], centre)
 
 
 @kernel
@@ -132,11 +138,18 @@ def _bisect(points: Array, members: Array) -> int:
     return cut
 
 
-@kernel
 def split(points: Array, ends: Array, capacity: int) -> tuple[Array, Array]:
     """Cuts each run of points into clusters of at most `capacity`. Returns the new order, and the new runs' ends."""
-    order, cuts, start = np.arange(len(points)), np.empty(len(points), np.int64), 0
-    stops, depth, made = np.empty(len(points), np.int64), 0, 0
+    order, cuts = np.arange(len(points)), np.zeros(len(points) + 1, np.bool_)
+    in_parallel(
+        lambda a, b: _split_runs(points, ends[a - 1] if a else 0, ends[a:b], capacity, order, cuts), len(ends), least=8
+    )
+    return order, np.flatnonzero(cuts)
+
+
+@kernel
+def _split_runs(points: Array, start: int, ends: Array, capacity: int, order: Array, cuts: Array) -> None:
+    stops = np.empty(len(points), np.int64)
     for end in ends:
         stops[0], depth = end, 1
         while depth:
@@ -145,15 +158,12 @@ def split(points: Array, ends: Array, capacity: int) -> tuple[Array, Array]:
                 stops[depth] = start + _bisect(points, order[start:stop])
                 depth += 1
             else:
-                cuts[made] = start = stop
-                made, depth = made + 1, depth - 1
-    return order, cuts[:made]
+                cuts[stop], start, depth = True, stop, depth - 1
 
 
 @kernel
-def unit_rows(vectors: Array) -> Array:
-    """Each row at unit length. A zero row stays zero."""
-    units, origin = np.empty_like(vectors), np.zeros(vectors.shape[1], np.float32)
+def _scale_rows(vectors: Array, units: Array) -> None:
+    origin = np.zeros(vectors.shape[1], np.float32)
     for n in range(len(vectors)):
         energy = np.float64(square_distance(vectors[n], origin))
         if energy < 1e-30:  # the squares underflowed
@@ -161,6 +171,15 @@ def unit_rows(vectors: Array) -> Array:
         inverse = np.float32(min(1 / np.sqrt(energy), 1e38) if energy else 0)
         for i in range(vectors.shape[1]):
             units[n, i] = vectors[n, i] * inverse
+
+
+def unit_rows(vectors: Array) -> Array:
+    """Each row at unit length. A zero row stays zero."""
+    units = np.empty_like(vectors)
+    if len(vectors) == 1:  # even slicing would show in a lone query's time
+        _scale_rows(vectors, units)
+    else:
+        in_parallel(lambda a, b: _scale_rows(vectors[a:b], units[a:b]), len(vectors), least=4096)
     return units
 
 
