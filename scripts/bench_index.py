@@ -78,6 +78,7 @@ def best_effort(side, queries, truth):
 
 def measure(side, keys, queries, truth, threads):
     use_threads(threads)
+    np.ones(3 * keys.nbytes, np.uint8)  # a virtual machine's RAM is slow at its first touch, whoever comes first
     start = time.perf_counter()
     side.build(keys)
     result = {"build_s": round(time.perf_counter() - start, 1)}

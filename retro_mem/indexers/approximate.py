@@ -75,7 +75,7 @@ class ApproximateIndex(Index):
         return self.dim
 
     def _search(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
-        if not self._widest or self._effort == EXACT:
+        if k not in self._efforts and (not self._widest or self._effort == EXACT):
             return self._scan(queries, k, rows)
         effort, allowed = (
             self._efforts.get(k) or self._efforts.setdefault(k, self._effort_for(k, wary=self._target is None)),

@@ -115,7 +115,9 @@ class Index(ABC):
         scores, found = self._reading(
             lambda: self._search(vectors, k, None if ids is None else self._rows(as_ids(ids)))
         )
-        return Neighbors(like(queries, scores), like(queries, found))
+        if type(queries) is not np.ndarray:
+            scores, found = like(queries, scores), like(queries, found)
+        return Neighbors(scores, found)
 
     def tune(self, queries: Any, k: int = 32, recall: float = 0.9) -> Tuning:
         """Adapts to sample queries, and from now on keeps to the fastest setting that finds `recall` of the best k.

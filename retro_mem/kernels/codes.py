@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from retro_mem.kernels.jit import Array, in_parallel, inner, kernel, summing
-from retro_mem.kernels.simd import LANES, floats, load, store
+from retro_mem.kernels.simd import LANES, bits_to_floats, floats, ints, load, store
 
 FIELDS = 4
 SCALE = -4  # float32: a dimension's value is SCALE * (byte - 128)
@@ -19,35 +19,63 @@ REFERENCE = -1  # int32: a row of the key log in a leaf, a child node above
 _SPLIT_ROUNDS = 6
 
 
+def packed(matrix: Array) -> Array:
+    """A float32 matrix as bfloat16, which is finer than the codes, with rows 2i and 2i + 1 in one row of int32.
+
+    The low half of a word is the even row's value. The whole word, read as a float, is the odd row's.
+    """
+    bits = np.pad(matrix, ((0, -len(matrix) % 4), (0, 0))).view(np.uint32).astype(np.int64)
+    low = (bits[0::2] + 0x8000) >> 16
+    size = np.maximum((bits[1::2] & 0x7FFFFFFF) - low + 0x8000, 0) >> 16 << 16
+    return (bits[1::2] & 0x80000000 | size | low).astype(np.uint32).view(np.int32)
+
+
 @kernel
 def transformed(vectors: Array, centre: Array, matrix: Array) -> Array:
-    """(vectors - centre) @ matrix, without BLAS and its threads. The matrix's width is a multiple of LANES."""
-    (dim, width), count = matrix.shape, len(vectors)
-    points, rows = np.empty((count, width), np.float32), np.empty((4, dim), np.float32)
-    grouped = count - count % 4
-    for first in range(0, grouped, 4):  # four rows share each load of the matrix
-        for row in range(4):
+    """(vectors - centre) @ a `packed` matrix, whose width is a multiple of LANES, without BLAS and its threads."""
+    (pairs, width), (count, dim) = matrix.shape, vectors.shape
+    points, rows = np.zeros((count, width), np.float32), np.zeros((4, 2 * pairs), np.float32)
+    for first in range(0, count, 4):
+        for row in range(min(4, count - first)):
             for i in range(dim):
                 rows[row, i] = vectors[first + row, i] - centre[i]
-        for column in range(0, width, LANES):
-            a = b = c = d = floats(0)
-            for i in range(dim):
-                weights = load(matrix, i * width + column)
+        if first + 4 <= count:
+            _project_four(rows, matrix, points[first:])
+        else:
+            for row in range(count - first):
+                _project_one(rows[row], matrix, points[first + row])
+    return points
+
+
+@inner
+def _project_four(rows: Array, matrix: Array, points: Array) -> None:
+    """Four rows share each load of the matrix."""
+    pairs, width = matrix.shape
+    for column in range(0, width, LANES):
+        a = b = c = d = floats(0)
+        for pair in range(pairs):
+            words, i = load(matrix, pair * width + column), np.uint64(2 * pair)
+            for weights in bits_to_floats(words * ints(1 << 16)), bits_to_floats(words):
                 a, b = a + weights * floats(rows[0, i]), b + weights * floats(rows[1, i])
                 c, d = c + weights * floats(rows[2, i]), d + weights * floats(rows[3, i])
-            at = first * width + column
-            store(points, at, a)
-            store(points, at + width, b)
-            store(points, at + 2 * width, c)
-            store(points, at + 3 * width, d)
-    points[grouped:] = 0
-    for row in range(grouped, count):  # a lone row finds the matrix out of the cache, so it reads it in order
-        for i in range(dim):
-            value = floats(vectors[row, i] - centre[i])
-            for column in range(0, width, LANES):
-                at = row * width + column
-                store(points, at, load(points, at) + load(matrix, i * width + column) * value)
-    return points
+                i += np.uint64(1)
+        store(points, column, a)
+        store(points, column + width, b)
+        store(points, column + 2 * width, c)
+        store(points, column + 3 * width, d)
+
+
+@inner
+def _project_one(row: Array, matrix: Array, point: Array) -> None:
+    """A lone row finds the matrix out of the cache, so it reads it in order."""
+    pairs, width = matrix.shape
+    for pair in range(0, pairs, 2):
+        i = 2 * pair
+        a, b, c, d = floats(row[i]), floats(row[i + 1]), floats(row[i + 2]), floats(row[i + 3])
+        for column in range(0, width, LANES):
+            first, second = load(matrix, pair * width + column), load(matrix, (pair + 1) * width + column)
+            total = load(point, column) + bits_to_floats(first * ints(1 << 16)) * a + bits_to_floats(first) * b
+            store(point, column, total + bits_to_floats(second * ints(1 << 16)) * c + bits_to_floats(second) * d)
 
 
 @summing

@@ -76,7 +76,7 @@ class TreeIndex(ApproximateIndex):
             widths,
             _OPTIMISM * (self.metric == "ip"),
             transform.query_centre,
-            transform.queries,
+            transform.packed_queries,
             keys.data,
             origin,
             log.ids.data,

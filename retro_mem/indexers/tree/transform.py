@@ -1,10 +1,11 @@
 """The linear map from keys and queries to the space in which they are coded as bytes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from retro_mem.kernels.codes import ROUTE, SEARCH, encode, transformed
+from retro_mem.kernels.codes import ROUTE, SEARCH, encode, packed, transformed
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.kernels.simd import LANES
 
@@ -37,6 +38,14 @@ class Transform:
     def drops_dimensions(self) -> bool:
         return self.code_dim < len(self.keys)
 
+    @cached_property
+    def packed_keys(self) -> Array:
+        return packed(self.keys)
+
+    @cached_property
+    def packed_queries(self) -> Array:
+        return packed(self.queries)
+
     @staticmethod
     def fit(metric: str, keys: Array, queries: Array | None, code_dim: int | None) -> "Transform":
         """From a sample of keys [N, dim], and of queries if there is one. `code_dim` is chosen if None."""
@@ -66,7 +75,7 @@ class Transform:
         points = np.empty((len(keys), self.code_dim), np.float32)
 
         def work(start: int, stop: int) -> None:
-            points[start:stop] = transformed(keys[start:stop], self.centre, self.keys)
+            points[start:stop] = transformed(keys[start:stop], self.centre, self.packed_keys)
 
         in_parallel(work, len(keys), least=1024)
         entries = encode(points)
