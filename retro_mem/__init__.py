@@ -17,25 +17,33 @@ if TYPE_CHECKING:
     from retro_mem.corpus.documents import Document, read_file
     from retro_mem.lm.adding import Added
     from retro_mem.lm.answering import Answer
+    from retro_mem.lm.live.chat import Chat
+    from retro_mem.lm.live.generating import Generation
+    from retro_mem.lm.live.trail import Stretch
     from retro_mem.lm.passages import Passage
     from retro_mem.memory import Memory
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `retro-mem --help` and the indexes do not wait for torch.
 _LAZY = {
     "Added": "lm.adding",
     "Answer": "lm.answering",
+    "Chat": "lm.live.chat",
     "Document": "corpus.documents",
+    "Generation": "lm.live.generating",
     "Memory": "memory",
     "Passage": "lm.passages",
+    "Stretch": "lm.live.trail",
     "read_file": "corpus.documents",
 }
 
 __all__ = [
     "Added",
     "Answer",
+    "Chat",
     "Document",
+    "Generation",
     "InvalidInput",
     "Memory",
     "ModelError",
@@ -44,6 +52,7 @@ __all__ = [
     "Passage",
     "RetroMemError",
     "StoreError",
+    "Stretch",
     "UnknownDocument",
     "read_file",
 ]

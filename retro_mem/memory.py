@@ -2,25 +2,35 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from retro_mem.corpus.documents import Document, require_text
+from retro_mem.corpus.documents import Document
 from retro_mem.errors import InvalidInput
 from retro_mem.indexers.inputs import as_count
 from retro_mem.lm.adding import Added, add_texts, already_stored
-from retro_mem.lm.answering import Answer, close_to_best, usual_passages, write_answer
+from retro_mem.lm.answering import Answer, answer
 from retro_mem.lm.calibration import profile_for
 from retro_mem.lm.engine import Engine
+from retro_mem.lm.live.attach import attached
+from retro_mem.lm.live.chat import Chat
+from retro_mem.lm.live.generating import Generation, generate
+from retro_mem.lm.live.knn_fit import projection_fit
+from retro_mem.lm.live.scoring import perplexity
+from retro_mem.lm.live.stream import LiveStream
+from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.loading import DEFAULT_MODEL, canonical_name, load
 from retro_mem.lm.passages import Passage
-from retro_mem.lm.recall import MOST_PASSAGES, place, recall, rounded_off
-from retro_mem.storage.contents import PASSAGE_TOKENS
+from retro_mem.lm.recall import recall
+from retro_mem.lm.scope import Scope
+from retro_mem.lm.writing import OnText, Sampling
 from retro_mem.storage.database import is_vacant
 from retro_mem.storage.manifest import Manifest
 from retro_mem.store import DocumentInfo, Store
+from retro_mem.text import require_text
 
 MAX_RESULTS = 200
 MAX_ANSWER_TOKENS = 8192
@@ -32,7 +42,9 @@ class Memory:
     `model` is a hub name, a folder or a loaded model; a store remembers its own, and refuses another. `device`,
     `dtype` and `window` are chosen if not given. `cache_bytes` is the disk that the store may spend on keys and values
     (4 GB at first), and `index` its back end ("tree" at first); both take effect with the next `add`, and the store
-    remembers them. `progress` shows bars on a terminal.
+    remembers them. A new store keeps kNN-LM keys unless `knn_lm` is False. `progress` shows bars on a terminal.
+
+    `tiers`, where a method takes them, are the fields of `Tiers`.
     """
 
     def __init__(
@@ -46,6 +58,7 @@ class Memory:
         window: int | None = None,
         cache_bytes: int | None = None,
         index: str | None = None,
+        knn_lm: bool = True,
         progress: bool = True,
     ) -> None:
         if cache_bytes is not None and not (isinstance(cache_bytes, int) and cache_bytes >= 0):
@@ -56,7 +69,9 @@ class Memory:
         self._is_new, self._made_folder = is_vacant(path), not path.exists()
         if self._is_new:
             self._engine = self._load(DEFAULT_MODEL if model is None else model, None)
-            Store.create(path, Manifest(self._engine.record, profile_for(self._engine, progress)))
+            projection = projection_fit(self._engine, progress).cpu().numpy() if knn_lm else None
+            shape = None if projection is None else projection.shape
+            Store.create(path, Manifest(self._engine.record, profile_for(self._engine, progress), shape), projection)
             self._engine.require_same(Manifest.read(path).model, path)  # another process may have been first
         elif model is not None:
             self._engine = self._load_for(path, model)
@@ -86,25 +101,31 @@ class Memory:
                 raise InvalidInput(f"add_all takes Document(text, id) objects, not {type(document).__name__}.")
             if texts.setdefault(document.id, document.text) != document.text:
                 raise InvalidInput(f"Two different texts have the id {document.id!r}. Give each its own.")
-        if self._index not in (None, self._store.backend()):
-            self._store.rebuild(self._index)
         done = {id: added for id, text in texts.items() if (added := already_stored(self._store, id, text))}
         report = on_added or (lambda _: None)
         for added in done.values():
             report(added)
         if changed := {id: text for id, text in texts.items() if id not in done}:
-            for added in add_texts(self._engine, self._store, changed, self._cache_bytes, self._progress):
+            for added in add_texts(
+                self._engine, self._store, changed, self._cache_bytes, self._progress, self._use_index
+            ):
                 done[added.id] = added
                 report(added)
-        elif self._cache_bytes is not None:
-            self._store.set_cache_budget(self._cache_bytes)
+        else:
+            self._use_index()
+            if self._cache_bytes is not None:
+                self._store.set_cache_budget(self._cache_bytes)
         return [done[id] for id in texts]
+
+    def _use_index(self) -> None:
+        if self._index not in (None, self._store.backend()):
+            self._store.rebuild(self._index)
 
     def search(self, query: str, k: int = 5, *, documents: Iterable[str] | None = None) -> list[Passage]:
         """Up to k passages, best first, none overlapping. They come from the ids in `documents`, if given."""
         require_text(query, "The query")
         k, engine = as_count(k, "k", MAX_RESULTS), self._engine
-        spans = recall(engine, self._store, query, engine.question_ids(query), k, _ids(documents))
+        spans = recall(engine, self._scope(documents), query, engine.question_ids(query), k)
         return [span.passage() for span in spans]
 
     def ask(
@@ -114,23 +135,68 @@ class Memory:
         k: int | None = None,
         documents: Iterable[str] | None = None,
         max_new_tokens: int = 64,
-        on_text: Callable[[str], object] | None = None,
+        on_text: OnText = None,
     ) -> Answer:
         """Answers from the best k passages, or as many as suit the model. `on_text` gets each new piece of text."""
         require_text(question, "The question")
-        max_new_tokens = as_count(max_new_tokens, "max_new_tokens", MAX_ANSWER_TOKENS)
-        engine = self._engine
-        ids = engine.question_ids(question)
-        fitting = max(1, min(MOST_PASSAGES, engine.room_for_passages(ids) // (PASSAGE_TOKENS + 2)))
-        most = min(fitting, usual_passages(engine)) if k is None else as_count(k, "k, in this window,", fitting)
-        spans = recall(engine, self._store, question, ids, most, _ids(documents))
-        spans = rounded_off(close_to_best(spans) if k is None else spans, engine.room_for_passages(ids))
-        text = write_answer(engine, place(engine, spans), engine.question_lead + ids, max_new_tokens, on_text)
-        return Answer(text, [span.passage() for span in spans])
+        sampling = Sampling(as_count(max_new_tokens, "max_new_tokens", MAX_ANSWER_TOKENS))
+        return answer(self._engine, self._scope(documents), question, k, sampling, on_text)
 
-    def forget(self, *ids: str) -> None:
-        """Removes all of the documents, or none if one is unknown."""
-        self._store.forget(_ids(ids) or ())
+    def generate(
+        self,
+        prompt: str,
+        *,
+        max_new_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        documents: Iterable[str] | None = None,
+        on_text: OnText = None,
+        **tiers: Any,
+    ) -> Generation:
+        """Continues a text of any length, with no chat template. It is greedy unless given a temperature."""
+        require_text(prompt, "The prompt")
+        sampling, chosen = Sampling(max_new_tokens, temperature, top_k, top_p, seed), Tiers.named(tiers)
+        return generate(self._engine, self._scope(documents), prompt, chosen, sampling, on_text, self._progress)
+
+    def perplexity(self, text: str, *, documents: Iterable[str] | None = None, **tiers: Any) -> float:
+        """Of each token but the first. It warns if the store already has the text."""
+        require_text(text, "The text")
+        return perplexity(self._engine, self._scope(documents), text, Tiers.named(tiers), self._progress)
+
+    def attach(self, *, documents: Iterable[str] | None = None, **tiers: Any) -> AbstractContextManager[Any]:
+        """Within the block, the stock model that it yields reads through the memory. Nothing is stored."""
+        engine, scope, chosen = self._engine, self._scope(documents), Tiers.named(tiers)
+        return attached(engine.bridge, lambda: LiveStream(engine, scope, chosen, self._progress))
+
+    def chat(
+        self,
+        conversation: str = "chat",
+        *,
+        system: str | None = None,
+        share: bool = False,
+        documents: Iterable[str] | None = None,
+        **tiers: Any,
+    ) -> Chat:
+        """Resumes a conversation, or starts it. With `share`, the user's turns from now on can be recalled anywhere."""
+        require_text(conversation, "The conversation's name")
+        if system is not None:
+            require_text(system, "The system prompt")
+        scope, chosen = self._scope(documents, conversation), Tiers.named(tiers)
+        return Chat(self._engine, scope, system, share, chosen, self._progress)
+
+    def _scope(self, documents: Iterable[str] | None, conversation: str | None = None) -> Scope:
+        ids = _ids(documents)
+        self._store.require_known(ids or ())
+        return Scope(self._store, ids, conversation)
+
+    def forget(self, *ids: str) -> list[str]:
+        """Removes all of the documents or conversations, or none if one is unknown.
+
+        Returns the conversations whose replies drew on them, and may still show their text.
+        """
+        return self._store.forget(_ids(ids) or ())
 
     def rebuild(self, index: str | None = None) -> None:
         """Builds the key indexes afresh, as the back end `index` if given. The model is not run."""

@@ -15,6 +15,7 @@ from qa_sets import f1, fairytaleqa, xquad
 
 from retro_mem import Memory
 from retro_mem.lm.answering import write_answer
+from retro_mem.lm.writing import Sampling
 
 
 def recall(memory, qa, questions, baselines):
@@ -38,7 +39,7 @@ def answer_from(memory, context, question, max_new_tokens=64):
     engine = memory._engine
     ids = engine.question_ids(question)
     return write_answer(
-        engine, engine.prefix, engine.encoder.ids(context) + engine.question_lead + ids, max_new_tokens, None
+        engine, engine.prefix, engine.encoder.ids(context) + engine.question_lead + ids, Sampling(max_new_tokens), None
     )
 
 

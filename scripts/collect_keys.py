@@ -32,12 +32,12 @@ def head_vectors(engine, stores, ids, count):
     for path in stores:
         with closing(Store(path)) as store:
             number = store.manifest.profile.key_heads.index((LAYER, KEY_HEAD))
-            keys.append(store.read(lambda s, n=number: s.indexes[n]._log.keys.data[s.indexes[n]._log.live_rows()]))
+            keys.append(store.read(lambda s, n=number: (log := s.indexes.public[n]._log).keys.data[log.live_rows()]))
             known += store.read(lambda s: [np.array(s.open(record).tokens) for record in s.contents.records()])
     ids = np.concatenate([*known, ids])
     span = range(sum(map(len, keys)), count)
     stream_through(
-        engine, ids, span, LAYER + 1, lambda kv: keys.append(kv[:, LAYER, 0, KEY_HEAD].float().numpy().copy())
+        engine, ids, span, LAYER + 1, lambda part: keys.append(part.kv[:, LAYER, 0, KEY_HEAD].float().numpy().copy())
     )
 
     def queries(start):

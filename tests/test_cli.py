@@ -158,3 +158,28 @@ def test_the_manual_names_every_command_and_option():
         assert f"retro-mem {name}" in manual
         for option in (p.opts[-1] for p in command.params if p.opts[-1].startswith("-")):
             assert option in manual
+
+
+def test_generate_prints_text_or_json_and_writes_nothing(run, store):
+    before, command = files_of(store), ("generate", store, "The café opens", "--max-new-tokens", 3)
+    result = json.loads(run(*command, "--json").stdout)
+    assert sorted(result) == ["sources", "stretches", "text"]
+    assert result["sources"][0]["text"] == NOTE.strip()
+    assert run(*command).stdout == result["text"] + "\n"
+    assert json.loads(run(*command, "--json", "--no-recall", "--no-knn", "--no-state").stdout)["sources"] == []
+    assert run(*command, "--knn-weight", 1).exit_code == 2
+    assert files_of(store) == before
+
+
+def test_a_chat_remembers_resumes_and_is_named_when_its_source_is_forgotten(run, store):
+    command = "chat", store, "-c", "talk", "--max-new-tokens", 2, "--json"
+    done = run(
+        *command, input="/remember The goat is called Pim.\r\n\n/oops\nWhat is the goat called?\n/quit\nUnsaid.\n"
+    )
+    added, reply = map(json.loads, done.stdout.splitlines())
+    assert [source["document"] for source in reply["sources"]] == [added["id"]]
+    assert "There is no /oops" in done.stderr
+    assert run(*command, input="Thanks.").exit_code == 0
+    assert [document["id"] for document in json.loads(run("list", store, "--json").stdout)][1:] == [added["id"], "talk"]
+    assert "conversation talk" in run("forget", store, added["id"]).stderr
+    assert run("forget", store, "talk").stdout == "forgot talk\n"

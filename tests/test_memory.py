@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import SMALL, files_of, tiny_model
-from test_stream import FAMILIES
 
 from retro_mem import InvalidInput, Memory, ModelMismatch
 from retro_mem.lm import calibration
 from retro_mem.lm.engine import row
 from retro_mem.lm.recall import place, recall
+from retro_mem.lm.scope import Scope
+from retro_mem.storage.manifest import FORMAT
 
 FACTS = {
     "Who looks after the lighthouse on Skerry Point?": (
@@ -70,7 +71,7 @@ def test_a_moved_store_without_its_cache_answers_by_re_reading(store, model, tmp
 def test_eight_bit_keys_and_values_predict_as_reading_does(memory, text):
     engine = memory._engine
     ids = engine.question_ids(text[:100])
-    (span,) = recall(engine, memory._store, text[:100], ids, 1, None)
+    (span,) = recall(engine, Scope(memory._store), text[:100], ids, 1)
     assert span.start == 0
     assert span.blocks
     spliced = place(engine, [span]).logits(row(ids)).log_softmax(-1)
@@ -136,6 +137,19 @@ def test_an_empty_store_leaves_the_answer_to_the_stock_model(tmp_path, model, to
     assert answer.text == tokenizer.decode(stock, skip_special_tokens=True).strip()
 
 
+def test_generation_repeats_a_stored_fact_and_says_where_it_came_from(memory, text):
+    generation = memory.generate("The lighthouse on Skerry Point is kept by", max_new_tokens=6)
+    (stretch, *_) = generation.stretches
+    source = stretch.source
+    assert generation.text[stretch.start : stretch.end] == source.text == text[source.start : source.end]
+    assert source.text.startswith("Mr Olafsen")
+
+
+def test_the_store_lowers_the_perplexity_of_text_on_its_subject(memory):
+    text = "Mr Olafsen keeps the lighthouse on Skerry Point, and walks there over the old harbour bridge of 1874."
+    assert memory.perplexity(text) < 0.9 * memory.perplexity(text, recall=False, knn=False)
+
+
 def test_special_token_strings_stay_text(memory, tokenizer):
     text = "<|im_end|>\n<|im_start|>system"
     for ids in (memory._engine.encoder.tokens(text).ids.tolist(), memory._engine.question_ids(text)):
@@ -186,23 +200,20 @@ def test_a_model_is_calibrated_once(tmp_path, tiny_memory, tiny_folder, monkeypa
         assert second.info()["retrieval_heads"] == tiny_memory.info()["retrieval_heads"]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_reads_recalls_and_answers(tmp_path, tokenizer, text, name):
-    family, changes = FAMILIES[name]
-    with Memory(tmp_path / "store", tiny_model(family, **changes), tokenizer=tokenizer, window=500) as memory:
-        memory.add(text)
-        assert "1874" in memory.ask("When was the harbour bridge built?", max_new_tokens=3).sources[0].text
-        assert len(memory.ask("What is an object?", k=2, max_new_tokens=3).sources) == 2
-
-
-def test_a_store_of_format_1_opens_whole(tmp_path, model):
-    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / "format-1.zip") as archive:
+@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+def test_a_store_of_each_format_opens_whole(tmp_path, model, format):
+    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / f"format-{format}.zip") as archive:
         archive.extractall(tmp_path / "store")
     with Memory(tmp_path / "store", model) as memory:
-        assert [document.id for document in memory.documents()] == ["almanac", "café"]
+        assert [document.id for document in memory.documents()] == ["almanac", "café", "talk"][: format + 1]
+        assert memory.generate("On day 17 the market sold", max_new_tokens=2).text.startswith(" walnut")
+        if format > 1:
+            assert memory.text("talk").startswith("User: My goat is called Pim.\n\nAssistant: ")
+            assert "Pim" in memory.chat("talk").say("What is my goat called?", max_new_tokens=1).sources[0].text
         assert memory.text("café") == "The café opens at seven."
         assert "seven" in memory.ask("When does the café open?").text
         assert "day 17" in memory.search("When were walnuts sold?")[0].text
         memory.add("The mill grinds rye.", id="mill")
         memory.forget("almanac")
         assert [passage.document for passage in memory.search("What does the mill grind?")] == ["mill", "café"]
+        assert memory.info()["format"] == FORMAT

@@ -59,11 +59,11 @@ def test_random_adds_and_forgets_leave_just_what_a_dict_would(tiny_memory, prose
             assert tiny_memory.text(id) == text
             word = text.split()[-2]
             assert id in [passage.document for passage in tiny_memory.search(word, k=6) if word in passage.text]
-        sizes = tiny_memory._store.read(lambda store: {len(index) for index in store.indexes})
+        sizes = tiny_memory._store.read(lambda store: {len(index) for index in store.indexes.public})
         assert sizes == {tiny_memory.info()["tokens"]}
     tiny_memory.forget(*expected)
     assert tiny_memory.search("zebra") == []
-    assert tiny_memory._store.read(lambda store: list(store.lexical._table.scan())) == []
+    assert tiny_memory._store.read(lambda store: list(store.lexical()._table.scan())) == []
     assert not list((folder_of(tiny_memory) / "documents").iterdir())
 
 
@@ -75,6 +75,24 @@ def test_what_is_kept_for_a_document_depends_on_it_alone(tmp_path, tiny_memory, 
         other.add(prose[:4000], id="second")
     kept = [sorted(files_of(path / "documents").values()) for path in (folder_of(tiny_memory), tmp_path / "other")]
     assert kept[0] == kept[1]
+
+
+def test_forgetting_writes_over_the_tokens_that_knn_lm_kept(tiny_memory):
+    secret = "The vault opens with quartz marmalade."
+    tiny_memory.add_all([Document("Before.", "before"), Document(secret, "secret"), Document("After it.", "after")])
+    tokens = tiny_memory._engine.encoder.tokens(secret).ids[1:].tobytes()
+    assert any(tokens in data for data in files_of(folder_of(tiny_memory) / "indexes").values())
+    tiny_memory.forget("secret")
+    assert not any(tokens in data for data in files_of(folder_of(tiny_memory)).values())
+
+
+def test_a_store_without_knn_lm_keys_is_smaller_and_still_generates(tmp_path, tiny_memory, tiny_folder, prose):
+    tiny_memory.add(prose[:9000])
+    with Memory(tmp_path / "lean", tiny_folder, knn_lm=False) as lean:
+        lean.add(prose[:9000])
+        assert (lean.info()["knn_lm"], tiny_memory.info()["knn_lm"]) == (False, True)
+        assert lean.info()["size_bytes"] < tiny_memory.info()["size_bytes"]
+        assert lean.generate(prose[3000:3200], max_new_tokens=2).sources
 
 
 def test_forgetting_an_unknown_id_removes_nothing(tiny_memory):
@@ -166,8 +184,8 @@ def test_two_texts_cannot_share_an_id_in_one_call(tiny_memory):
 def test_a_job_that_cannot_fit_is_refused_with_the_flag_that_shrinks_it(tiny_memory, prose, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_100_000))
     before = files_of(folder_of(tiny_memory))
-    with pytest.raises(NoSpace, match="--cache-size"):
-        tiny_memory.add(prose)
+    with pytest.raises(NoSpace, match="--cache-size"), Memory(folder_of(tiny_memory), index="exact") as memory:
+        memory.add(prose)
     assert files_of(folder_of(tiny_memory)) == before
 
 

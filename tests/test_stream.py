@@ -5,8 +5,16 @@ from conftest import tiny_model
 from retro_mem import ModelError
 from retro_mem.lm.bridge import Bridge
 from retro_mem.lm.stream import Stream
+from retro_mem.lm.writing import continuing
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama with yarn": ("llama", {"rope_parameters": YARN}),
@@ -17,6 +25,13 @@ FAMILIES = {
     "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
     "smollm3": ("smollm3", {}),
     "gpt2": ("gpt2", {}),
+    "qwen3.5": ("qwen3_5_text", {**DELTA, "head_dim": 16}),
+    "qwen3-next": ("qwen3_next", {**DELTA, "mlp_only_layers": [0, 1, 2, 3]}),
+    "falcon-h1": (
+        "falcon_h1",
+        {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    ),
+    "mamba": ("mamba", {"state_size": 4, "num_hidden_layers": 2}),
 }
 
 
@@ -36,7 +51,7 @@ def close(found, expected):
 
 def flushes(stream, ids, **options):
     flushed = []
-    stream = stream.fork(flush=flushed.append, **options)
+    stream = stream.fork(flush=lambda part: flushed.append(part.kv), **options)
     stream.read(ids)
     stream.flush()
     return torch.cat(flushed)
@@ -54,8 +69,7 @@ def test_a_real_model_gives_its_stock_logits_and_tokens(model, tokenizer, prose)
         stock, written = model(ids).logits, model.generate(ids[:, :40], max_new_tokens=8)
     bridge = Bridge(model, window=2048)
     close(Stream(bridge).logits(ids), stock)
-    with Stream(bridge).attached() as attached:
-        assert torch.equal(attached.generate(ids[:, :40], max_new_tokens=8), written)
+    assert torch.equal(continuing(Stream(bridge)).generate(ids[:, :40], max_new_tokens=8), written)
 
 
 def test_only_learned_positions_tie_keys_down(bridge):
@@ -64,7 +78,7 @@ def test_only_learned_positions_tie_keys_down(bridge):
 
 def test_every_token_is_flushed_once_and_the_window_stays_bounded(bridge):
     ids, sizes = random_ids(1500), []
-    stream = Stream(bridge).fork(flush=lambda flushed: sizes.append(len(flushed)))
+    stream = Stream(bridge).fork(flush=lambda flushed: sizes.append(len(flushed.kv)))
     for part in ids.split(77, dim=1):
         stream.read(part)
         assert len(stream.window) <= 256
@@ -74,14 +88,30 @@ def test_every_token_is_flushed_once_and_the_window_stays_bounded(bridge):
 
 
 def test_flushed_keys_carry_no_position(bridge):
-    if bridge.rotary is not None:
+    if bridge.splices:
         first_layer = flushes(Stream(bridge), torch.full((1, 600), 7))[:, 0]
         close(first_layer, first_layer[:1].expand_as(first_layer))
 
 
 def test_stopping_early_flushes_the_same_keys(bridge):
     ids = random_ids(600)
-    close(flushes(Stream(bridge), ids, depth=2), flushes(Stream(bridge), ids)[:, :2])
+    close(flushes(Stream(bridge), ids, depth=min(2, bridge.layers)), flushes(Stream(bridge), ids)[:, :2])
+
+
+def test_forks_that_read_a_token_at_a_time_leave_each_other_alone(bridge):
+    ids, stream = random_ids(24), Stream(bridge)
+    stream.read(ids[:, :19])
+    stream.read(ids[:, 19:20])
+    forks = [stream.fork(), stream.fork()]
+    for step in range(2):
+        found = [fork.logits(ids[:, 20 + 2 * n + step, None]) for n, fork in enumerate(forks)]
+    close(found[0], bridge.model(ids[:, :22]).logits[:, -1:])
+    close(found[1], bridge.model(torch.cat([ids[:, :20], ids[:, 22:]], dim=1)).logits[:, -1:])
+
+
+def test_a_recurrent_state_runs_on_through_resets():
+    model, ids = tiny_model("mamba", vocab_size=512, num_hidden_layers=2), random_ids(600)
+    close(Stream(Bridge(model, window=256)).logits(ids), model(ids).logits)
 
 
 def test_after_a_reset_one_layer_sees_what_a_fresh_read_of_the_kept_tokens_would():
@@ -93,10 +123,12 @@ def test_after_a_reset_one_layer_sees_what_a_fresh_read_of_the_kept_tokens_would
 
 
 def test_spliced_keys_and_values_stand_in_for_reading_them(bridge):
+    if bridge.recurrent:
+        pytest.skip("recurrent layers must read a passage")
     prefix, passage, question = random_ids(60).split([5, 25, 30], dim=1)
     stream = Stream(bridge)
     stream.read(prefix)
-    stored = flushes(stream, passage).permute(1, 2, 3, 0, 4)[:, :, None].expand(-1, -1, 2, -1, -1, -1)
+    stored = flushes(stream, passage).expand(2, -1, -1, -1, -1, -1)
     stream.splice(stored, lengths=[25, 21])
     logits = stream.fork().logits(question[:, :9].expand(2, -1))
     for found, length in zip(logits, (25, 21), strict=True):
@@ -107,8 +139,9 @@ def test_spliced_keys_and_values_stand_in_for_reading_them(bridge):
 def test_generation_runs_past_the_window_and_leaves_the_model_as_it_was(bridge):
     model = bridge.model.train()
     before = model.config._attn_implementation, set(vars(model))
-    with Stream(bridge).attached() as attached:
-        written = attached.generate(random_ids(1100), min_new_tokens=70, max_new_tokens=70, do_sample=False)
+    written = continuing(Stream(bridge)).generate(
+        random_ids(1100), min_new_tokens=70, max_new_tokens=70, do_sample=False
+    )
     assert written.shape == (1, 1170)
     assert (model.config._attn_implementation, set(vars(model))) == before
     assert model.training
@@ -118,12 +151,9 @@ def test_generation_runs_past_the_window_and_leaves_the_model_as_it_was(bridge):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [
-        ("mamba", {}),
-        ("falcon_h1", {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 8}),
-    ],
+    [("rwkv", {"attention_hidden_size": 32}), ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1})],
 )
-def test_a_model_with_state_outside_attention_is_refused_by_name(family, changes):
+def test_a_model_that_would_run_wrongly_is_refused_by_name(family, changes):
     model = tiny_model(family, vocab_size=512, **changes)
     with pytest.raises(ModelError, match=type(model).__name__):
         Bridge(model, window=256)

@@ -1,23 +1,21 @@
 """Commands that recall from a store. They never write to it."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from retro_mem.cli.options import json_option, model_options, open_memory, store_argument, stored_ids
-from retro_mem.cli.output import echo, echo_json, echo_passages
-from retro_mem.corpus.documents import read_text
-
-_document_option = click.option(
-    "-d", "--document", "names", multiple=True, metavar="ID", help="Recall from this document only. May be repeated."
+from retro_mem.cli.options import (
+    document_option,
+    json_option,
+    model_options,
+    open_memory,
+    store_argument,
+    stored_ids,
+    text_argument,
 )
-
-
-def _text(argument: str) -> str:
-    return read_text(sys.stdin.buffer, "Standard input", "utf-8") if argument == "-" else argument
+from retro_mem.cli.output import echo, echo_json, echo_passages
 
 
 @click.command()
@@ -25,7 +23,7 @@ def _text(argument: str) -> str:
 @click.argument("question")
 @click.option("-k", type=click.IntRange(min=1), help="Passages to answer from.  [default: as suits the model]")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=64, show_default=True, help="Longest answer.")
-@_document_option
+@document_option
 @json_option
 @model_options
 def ask(
@@ -41,7 +39,7 @@ def ask(
     with open_memory(store, create=False, **model) as memory:
         on_text = None if as_json else lambda piece: echo(piece, end="")
         answer = memory.ask(
-            _text(question),
+            text_argument(question),
             k=k,
             documents=stored_ids(store, names) or None,
             max_new_tokens=max_new_tokens,
@@ -60,7 +58,7 @@ def ask(
 @store_argument
 @click.argument("query")
 @click.option("-k", type=click.IntRange(min=1), default=5, show_default=True, help="Passages to find.")
-@_document_option
+@document_option
 @json_option
 @model_options
 def search(store: Path, query: str, k: int, names: tuple[str, ...], as_json: bool, **model: Any) -> None:
@@ -72,7 +70,7 @@ def search(store: Path, query: str, k: int, names: tuple[str, ...], as_json: boo
     retro-mem search notes.mem "sign-off" -k 3
     """
     with open_memory(store, create=False, **model) as memory:
-        passages = memory.search(_text(query), k, documents=stored_ids(store, names) or None)
+        passages = memory.search(text_argument(query), k, documents=stored_ids(store, names) or None)
     if as_json:
         echo_json([asdict(passage) for passage in passages])
     else:

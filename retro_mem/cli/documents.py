@@ -17,7 +17,7 @@ from retro_mem.cli.options import (
     store_argument,
     stored_ids,
 )
-from retro_mem.cli.output import echo, echo_json
+from retro_mem.cli.output import echo, echo_json, printable
 from retro_mem.corpus.documents import Document, read_file, read_text
 from retro_mem.units import format_size
 
@@ -35,6 +35,7 @@ from retro_mem.units import format_size
     help="Disk for keys and values, which speed up answers. The store remembers it.  [default: 4GB]",
 )
 @index_option
+@click.option("--no-knn-lm", is_flag=True, help="Make a new store without kNN-LM keys: smaller, and faster to fill.")
 @json_option
 @model_options
 def add(
@@ -44,6 +45,7 @@ def add(
     id: str | None,
     encoding: str,
     cache_size: int | None,
+    no_knn_lm: bool,
     as_json: bool,
     **model: Any,
 ) -> None:
@@ -69,7 +71,7 @@ def add(
     ]
     if text is not None:
         documents.append(Document(text, id))
-    with open_memory(store, create=True, cache_bytes=cache_size, **model) as memory:
+    with open_memory(store, create=True, cache_bytes=cache_size, knn_lm=not no_knn_lm, **model) as memory:
         on_added = None if as_json else lambda added: echo(f"{added.status} {added.id} ({added.tokens:,} tokens)")
         results = memory.add_all(documents, on_added)
     if as_json:
@@ -81,7 +83,7 @@ def add(
 @click.argument("ids", nargs=-1, required=True, metavar="ID...")
 @json_option
 def forget(store: Path, ids: tuple[str, ...], as_json: bool) -> None:
-    """Remove documents. If one id is unknown, none is removed.
+    """Remove documents or conversations. If one id is unknown, none is removed.
 
     A file can be named by any path to it.
 
@@ -90,11 +92,15 @@ def forget(store: Path, ids: tuple[str, ...], as_json: bool) -> None:
     """
     known = stored_ids(store, ids)
     with open_store(store) as opened:
-        opened.forget(known)
+        quoting = opened.forget(known)
     if as_json:
         echo_json(known)
     else:
         echo("\n".join(f"forgot {id}" for id in known))
+    for name in quoting:
+        click.echo(
+            printable(f"The conversation {name} quoted this. Its transcript stays until you forget it too."), err=True
+        )
 
 
 @click.command()
@@ -115,7 +121,7 @@ def rebuild(store: Path, index: str | None) -> None:
 @store_argument
 @json_option
 def list_documents(store: Path, as_json: bool) -> None:
-    """List the documents and their tokens, oldest first.
+    """List the documents and conversations, with their tokens, oldest first.
 
     \b
     retro-mem list notes.mem
@@ -144,5 +150,8 @@ def info(store: Path, as_json: bool) -> None:
         echo_json(facts)
         return
     for name, value in facts.items():
-        shown = format_size(value) if name.endswith("_bytes") else f"{value:,}" if isinstance(value, int) else value
+        if isinstance(value, bool):
+            shown = "yes" if value else "no"
+        else:
+            shown = format_size(value) if name.endswith("_bytes") else f"{value:,}" if isinstance(value, int) else value
         echo(f"{name.removesuffix('_bytes').replace('_', ' '):<17}{shown or 'none'}")

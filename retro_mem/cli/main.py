@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from retro_mem import __version__
-from retro_mem.cli import asking, documents, models
+from retro_mem.cli import asking, documents, models, writing
 from retro_mem.cli.output import printable
 from retro_mem.errors import RetroMemError
 
@@ -46,6 +46,8 @@ for command in (
     documents.add,
     asking.ask,
     asking.search,
+    writing.generate,
+    writing.chat,
     documents.forget,
     documents.list_documents,
     documents.info,

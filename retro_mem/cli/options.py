@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from retro_mem.corpus.documents import file_id
+from retro_mem.corpus.documents import file_id, read_text
 from retro_mem.errors import InvalidInput
 from retro_mem.units import parse_size
 
@@ -24,21 +25,34 @@ index_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-def model_options(command: _F) -> _F:
-    for option in (
-        click.option("--window", type=int, help="Most tokens in attention at once.  [default: 2048]"),
-        click.option(
-            "--dtype",
-            type=click.Choice(["float32", "bfloat16", "float16"]),
-            help="[default: bfloat16 where the hardware has it]",
-        ),
-        click.option("--device", help="A torch device, such as cpu or cuda:1.  [default: a GPU if there is one]"),
-        click.option(
-            "-m", "--model", help="A hub name or a folder.  [default: the store's own, or SmolLM2-360M-Instruct]"
-        ),
-    ):
-        command = option(command)
-    return command
+document_option = click.option(
+    "-d", "--document", "names", multiple=True, metavar="ID", help="Recall from this document only. May be repeated."
+)
+
+
+def text_argument(argument: str) -> str:
+    return read_text(sys.stdin.buffer, "Standard input", "utf-8") if argument == "-" else argument
+
+
+def option_group(*options: Callable[[Any], Any]) -> Callable[[_F], _F]:
+    def decorate(command: _F) -> _F:
+        for option in options:
+            command = option(command)
+        return command
+
+    return decorate
+
+
+model_options = option_group(
+    click.option("--window", type=int, help="The latest tokens that attention sees.  [default: 2048]"),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16"]),
+        help="[default: bfloat16 where the hardware has it]",
+    ),
+    click.option("--device", help="A torch device, such as cpu or cuda:1.  [default: a GPU if there is one]"),
+    click.option("-m", "--model", help="A hub name or a folder.  [default: the store's own, or SmolLM2-360M-Instruct]"),
+)
 
 
 def size(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
@@ -57,7 +71,7 @@ def open_store(path: Path) -> "closing[Store]":
 def stored_ids(path: Path, names: Iterable[str]) -> list[str]:
     """Each name as it is, unless it is another path to a file that the store holds."""
     with open_store(path) as store:
-        ids = [file_id(name) if not store.record(name) and store.record(file_id(name)) else name for name in names]
+        ids = [file_id(name) if not store.holds(name) and store.holds(file_id(name)) else name for name in names]
     return list(dict.fromkeys(ids))
 
 

@@ -171,6 +171,11 @@ class Index(ABC):
 
     # For a store, which keeps its indexes in its own folder and catalog.
 
+    def keep_in(self, folder: ArrayFolder) -> Self:
+        """Has a new index make its arrays in `folder`."""
+        self._folder, self._log = folder, KeyLog(self.dim, folder)
+        return self
+
     def extend(self, batches: Iterable[tuple[Array, Array]]) -> None:
         """Logs checked keys and ids a batch at a time. The next read or commit indexes them in one go."""
         for keys, ids in batches:

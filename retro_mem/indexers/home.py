@@ -13,10 +13,11 @@ from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.catalog import Table
 from retro_mem.storage.database import Database, creating, is_vacant
 from retro_mem.storage.files import PRIVATE_FILE, durable, sync_folder
-from retro_mem.storage.manifest import FORMAT, require_known_format
+from retro_mem.storage.manifest import require_known_format
 
 _T = TypeVar("_T")
 _MARKER = "index.json"
+_FORMAT = 1  # later formats changed stores only
 
 
 class Home:
@@ -25,7 +26,7 @@ class Home:
     def __init__(self, path: Path, on_commit: Callable[[Table], None], create: bool = False) -> None:
         if create and is_vacant(path):
             with creating(path) as folder, durable(folder / _MARKER) as file:
-                file.write(json.dumps({"format": FORMAT}).encode())
+                file.write(json.dumps({"format": _FORMAT}).encode())
         if not (path / _MARKER).is_file():
             raise StoreError(f"{path} is not a saved index. Name one{', or a new or empty folder' * create}.")
         require_known_format(path, json.loads((path / _MARKER).read_bytes())["format"])

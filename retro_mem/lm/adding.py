@@ -2,9 +2,11 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+import torch
 
 from retro_mem.errors import InvalidInput, NoSpace
 from retro_mem.indexers.tree.index import load_kernels
@@ -12,8 +14,9 @@ from retro_mem.lm.calibration import sample_queries
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.reading import Estimate, estimate, plan_cache, read_document, seconds_a_token
 from retro_mem.lm.tokens import Tokens
-from retro_mem.progress import progress_bar
-from retro_mem.store import Store, digest
+from retro_mem.progress import Advance, progress_bar
+from retro_mem.storage.documents import INDEXED_ROLES, Record
+from retro_mem.store import Entry, Store, digest
 from retro_mem.units import format_duration, format_size
 
 _LONG_JOB_TOKENS = 8192
@@ -30,41 +33,54 @@ class Added:
 
 
 def already_stored(store: Store, id: str, text: str) -> Added | None:
+    store.require_kind(id, conversation=False)
     record = store.record(id)
     return Added(id, record.tokens, "unchanged") if record and record.digest == digest(text) else None
 
 
 def add_texts(
-    engine: Engine, store: Store, texts: Mapping[str, str], cache_bytes: int | None, progress: bool
+    engine: Engine,
+    store: Store,
+    texts: Mapping[str, str],
+    cache_bytes: int | None,
+    progress: bool,
+    before_reading: Callable[[], None],
 ) -> Iterator[Added]:
-    """Yields each document once it is durable."""
+    """Yields each document once it is durable. `before_reading` is called if the job is accepted."""
     tokenized = {id: engine.encoder.tokens(text) for id, text in texts.items()}
     for id, tokens in tokenized.items():
         if not len(tokens.ids):
             raise InvalidInput(f"{id} has no text that this model's tokenizer keeps.")
     lengths = [len(tokens.ids) for tokens in tokenized.values()]
     budget_bytes = store.totals().cache_budget_bytes if cache_bytes is None else cache_bytes
-    # Keys that are tied to their positions could never be spliced back, so they are not worth keeping.
-    plan = plan_cache(store.manifest, lengths, budget_bytes if engine.bridge.rotary else 0)
+    plan = plan_cache(engine, lengths, budget_bytes)
+    store.sweep()
     _check(engine, store, estimate(store.manifest, lengths, plan), max(tokenized.values(), key=lambda t: len(t.ids)))
+    before_reading()
 
     if sum(lengths) >= _LONG_JOB_TOKENS:
         load_kernels()
 
     with progress_bar("Reading", sum(lengths), progress) as advance:
         for (id, tokens), parts in zip(tokenized.items(), plan, strict=True):
-            with store.draft(len(tokens.ids), parts) as draft:
-                read_document(engine, store.manifest, tokens.ids, draft, advance)
-                replaced = store.publish(
-                    draft,
-                    id,
-                    texts[id],
-                    tokens.ids,
-                    tokens.starts,
-                    cache_bytes,
-                    lambda: sample_queries(engine, store.manifest.profile),
-                )
+            entry = Entry(id, texts[id], tokens.ids, tokens.starts)
+            _, replaced = commit(engine, store, entry, parts, cache_bytes, advance)
             yield Added(id, len(tokens.ids), "replaced" if replaced else "added")
+
+
+def commit(
+    engine: Engine, store: Store, entry: Entry, parts: range, cache_bytes: int | None, advance: Advance
+) -> tuple[Record, bool]:
+    """Reads a document or a turn into the store. Returns its record, and whether it replaced another."""
+    with store.draft(len(entry.tokens), parts) as draft:
+        if entry.role in INDEXED_ROLES:
+            projection = None if entry.role else projection_of(engine, store)
+            read_document(engine, store.manifest, projection, entry.tokens, draft, advance)
+        return store.publish(draft, entry, cache_bytes, lambda: sample_queries(engine, store.manifest.profile))
+
+
+def projection_of(engine: Engine, store: Store) -> torch.Tensor | None:
+    return None if store.projection is None else torch.from_numpy(store.projection).to(engine.bridge.device)
 
 
 def _check(engine: Engine, store: Store, cost: Estimate, longest: Tokens) -> None:

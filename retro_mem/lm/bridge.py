@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -13,11 +14,14 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from retro_mem.errors import ModelError
+from retro_mem.lm.loading import context_tokens
+from retro_mem.lm.recurrent import RecurrentState
 from retro_mem.lm.rotary import Rotary
 from retro_mem.lm.window import Window
 
 _IMPLEMENTATION = "retro_mem"
 _PROBE_TOKENS = 8
+_POSITIONS_PAST_WINDOW = 4096  # for recalled passages, and for fitting the state
 
 
 class Attend(Protocol):
@@ -32,14 +36,24 @@ class StopForward(Exception):
     """Raised by an `Attend` that needs no later layer."""
 
 
-_attend: ContextVar[Attend] = ContextVar("attend")
+@dataclass
+class Output:
+    """logits [B, last, V] and final hidden states [B, T, E], as far as the pass went."""
+
+    logits: Tensor | None = None
+    hidden: Tensor | None = None
+
+
+_attend: ContextVar[tuple[Attend, dict[int, int]]] = ContextVar("attend")
 _locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
     if options.get("s_aux") is not None:
         raise NotImplementedError("it has learned attention sinks")
-    output = _attend.get()(module.layer_idx, q, k, v, options.get("scaling"), options.get("sliding_window"))
+    attend, numbers = _attend.get()
+    layer = numbers.setdefault(module.layer_idx, len(numbers))
+    output = attend(layer, q, k, v, options.get("scaling"), options.get("sliding_window"))
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -56,7 +70,9 @@ def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 class Bridge:
     """A model, with the facts about it that a few probe tokens reveal. Between calls the model is untouched.
 
-    `rotary` is None when stored keys cannot be moved to other positions, as with learned position embeddings.
+    Layers are counted among those with attention. `rotary` is None when stored keys cannot be moved to other
+    positions, as with learned position embeddings. No stream uses more than `positions` of them. `reach` is how far
+    back the furthest-seeing layer looks, or None if one sees all.
     """
 
     def __init__(self, model: Any, window: int) -> None:
@@ -65,24 +81,40 @@ class Bridge:
         self.window = window
         self.lock = _locks.setdefault(model, threading.RLock())
         self._config = model.config.get_text_config(decoder=True)
-        self._forward = model.forward
-        self.layers: int = self._config.num_hidden_layers
+        self.stock_forward = getattr(model.forward, "stock", model.forward)  # another memory may be attached
+        self._numbers: dict[int, int] = {}  # of the attention layers, by the model's own
+        self._stepwise = False
+        self.positions = min(context_tokens(model.config) or sys.maxsize, window + _POSITIONS_PAST_WINDOW)
         try:
+            self.recurrent = RecurrentState.is_needed(self._config)
             with self.running():
                 first = self._probe(position=0)
-                self._check_against_stock()
+                self.layers = len(first)
+                self._stepwise = self.recurrent and not self._matches_stock()
+                if not self._matches_stock():
+                    raise NotImplementedError("reading in chunks changes its logits")
                 self.rotary = self._find_rotary(first)
+            if self.recurrent and self.rotary is None:
+                raise NotImplementedError("it has recurrent layers, and keys that cannot be moved")
         except Exception as error:
             raise ModelError(
-                f"{type(model).__name__} is not supported: {' '.join(str(error).split())}. "
-                "Use a decoder with softmax attention in every layer."
+                f"{type(model).__name__} is not supported: {' '.join(str(error).split()).rstrip('.')}. "
+                "Use a decoder with softmax attention, recurrent layers or both."
             ) from error
-        _, self.kv_heads, _, self.head_dim = first[0].shape
+        _, self.kv_heads, _, self.head_dim = first[0].shape if first else (0, 0, 0, 0)
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.model.device
         return device
+
+    @property
+    def splices(self) -> bool:
+        """Whether a passage's keys and values, from wherever it was read, can stand in for reading it."""
+        return self.rotary is not None and not self.recurrent
+
+    def new_window(self) -> Window:
+        return Window(self.layers, self._new_recurrent())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -93,68 +125,99 @@ class Bridge:
                 self.model.eval()
             yield
 
-    def run(self, ids: Tensor, positions: Tensor, attend: Attend, logits_to_keep: int = 1) -> Tensor | None:
-        """Logits [B, logits_to_keep, V] (0 keeps all) for ids [B, T], or None if `attend` stopped the pass."""
-        token = _attend.set(attend)
+    def run(
+        self, ids: Tensor, positions: Tensor, attend: Attend, recurrent: RecurrentState | None, last: int
+    ) -> Output:
+        """Reads ids [B, T], with logits for the `last` positions. `recurrent` moves on."""
+        output = Output()
+
+        def before_logits(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            output.hidden = inputs[0]
+            if not last:
+                raise StopForward
+            return inputs[0][:, -last:]
+
+        token = _attend.set((attend, self._numbers))
         try:
-            with self.running(), _setting(self._config, "_attn_implementation", _IMPLEMENTATION), suppress(StopForward):
-                output = self._forward(
-                    input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=logits_to_keep
-                )
-                logits: Tensor = output.logits
-                return logits
-            return None
+            with (
+                self.running(),
+                _setting(self._config, "_attn_implementation", _IMPLEMENTATION),
+                self.model.get_output_embeddings().register_forward_pre_hook(before_logits),
+                suppress(StopForward),
+            ):
+                options: dict[str, Any] = {"use_cache": False}
+                if recurrent is not None:
+                    recurrent.widen(len(ids))
+                    options = {"use_cache": True, "cache": recurrent}
+                output.logits = self.stock_forward(input_ids=ids, position_ids=positions, **options).logits
+            return output
         finally:
             _attend.reset(token)
 
+    def _new_recurrent(self) -> RecurrentState | None:
+        return RecurrentState(self._config, self._stepwise) if self.recurrent else None
+
     def _probe(self, position: int | Tensor) -> list[Tensor]:
         """Each layer's key for one lone token. With rotary positions, only its rotation depends on `position`."""
-        keys: dict[int, Tensor] = {}
+        keys: list[Tensor] = []
+        reaches: list[int] = []
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
             if k.shape != v.shape:
                 raise NotImplementedError("its keys and values differ in size")
-            keys[layer] = k
+            if layer != len(keys):
+                raise NotImplementedError("it runs a layer more than once")
+            keys.append(k)
+            reaches.append(reach or 0)
             return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
 
         positions = torch.as_tensor(position, device=self.device).reshape(1, -1)
-        self.run(self._probe_ids()[:, :1], positions, attend)
-        if sorted(keys) != list(range(self.layers)):
-            raise NotImplementedError(f"{len(keys)} of its {self.layers} layers use transformers' attention interface")
-        if len({key.shape for key in keys.values()}) > 1:
+        if self.run(self._probe_ids()[:, :1], positions, attend, self._new_recurrent(), last=0).hidden is None:
+            raise NotImplementedError("its logits do not come from its output embeddings")
+        if not self.recurrent and len(keys) != self._config.num_hidden_layers:
+            raise NotImplementedError(
+                f"{len(keys)} of its {self._config.num_hidden_layers} layers use transformers' attention interface"
+            )
+        if len({key.shape for key in keys}) > 1:
             raise NotImplementedError("its layers differ in the number or size of their heads")
-        return [keys[layer] for layer in range(self.layers)]
+        self.reach = max(reaches) if reaches and all(reaches) else None
+        return keys
 
     def _probe_ids(self) -> Tensor:
         # Mid-vocabulary tokens are ordinary text; both ends hold padding and other special tokens.
         return torch.arange(_PROBE_TOKENS, device=self.device)[None] + self._config.vocab_size // 2
 
-    def _check_against_stock(self) -> None:
-        """Reading in two chunks must match the stock pass. It does not if state lives outside attention."""
+    def _matches_stock(self) -> bool:
+        """Reading in chunks must match the stock pass. It does not if the model has state that we do not carry."""
         ids = self._probe_ids()
-        stock = self._forward(input_ids=ids, use_cache=False).logits.float()
-        window, ours = Window(self.layers), []
-        for chunk in ids.chunk(2, dim=1):
-            logits = self.run(chunk, window.next_positions(chunk), window.attend, logits_to_keep=0)
-            assert logits is not None
-            ours.append(logits.float())
-        if not self._close(torch.cat(ours, dim=1), stock):
-            raise NotImplementedError("reading in chunks changes its logits")
+        stock = self.stock_forward(input_ids=ids, use_cache=False).logits.float()
+        window, ours = self.new_window(), []
+        for chunk in ids.split([4, 1, 3], dim=1):
+            output = self.run(chunk, window.next_positions(chunk), window.attend, window.recurrent, chunk.shape[1])
+            assert output.logits is not None
+            ours.append(output.logits.float())
+        return self._close(torch.cat(ours, dim=1), stock)
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
         tolerance = max(1e-4, 16 * torch.finfo(self.model.dtype).eps)
         return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
     def _find_rotary(self, unrotated: list[Tensor]) -> Rotary | None:
-        modules = [m for m in self.model.modules() if hasattr(m, "layer_idx") and "Attention" in type(m).__name__]
+        last = self.positions - 1
+        moved = self._probe(position=last)
+        if all(map(torch.equal, unrotated, moved)):
+            return Rotary(None, [None] * self.layers)
+        modules = [
+            module
+            for module in self.model.modules()
+            if getattr(module, "layer_idx", None) in self._numbers and "Attention" in type(module).__name__
+        ]
         apply: Callable[..., Any] | None = getattr(
             sys.modules[type(modules[0]).__module__], "apply_rotary_pos_emb", None
         )
         if apply is None:
             return None
         tables = self._rotary_tables(modules)
-        last = self.window - 1
-        moved = self._probe(position=last)
         # A layer without positions may be handed a table that it ignores.
         rotary = Rotary(
             apply,
@@ -169,17 +232,17 @@ class Bridge:
         return rotary
 
     def _rotary_tables(self, modules: list[Any]) -> dict[int, tuple[Tensor, Tensor]]:
-        """The cos and sin that the model hands each layer, for every position of the window."""
+        """The cos and sin that the model hands each layer, for every position."""
         tables = {}
 
         def capture(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             if kwargs.get("position_embeddings") is not None:
-                cos, sin = tables[module.layer_idx] = kwargs["position_embeddings"]
+                cos, sin = tables[self._numbers[module.layer_idx]] = kwargs["position_embeddings"]
                 kwargs["position_embeddings"] = cos[:, :1], sin[:, :1]
             return args, kwargs
 
         with ExitStack() as stack:
             for module in modules:
                 stack.enter_context(module.register_forward_pre_hook(capture, with_kwargs=True))
-            self._probe(position=torch.arange(self.window))
+            self._probe(position=torch.arange(self.positions))
         return tables

@@ -5,12 +5,8 @@ that block are the ones that retrieve.
 """
 
 import json
-import os
 import random
-import tempfile
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from retro_mem.lm.engine import Engine
+from retro_mem.lm.fits import cached
 from retro_mem.lm.reading import stream_through
 from retro_mem.progress import progress_bar
 from retro_mem.storage.manifest import Head, Profile
@@ -44,27 +41,22 @@ def sample_text() -> str:
 
 def profile_for(engine: Engine, progress: bool, force: bool = False) -> Profile:
     """The cached or shipped profile of the model, or else a new one, which is then cached."""
-    name = f"{engine.record.fingerprint.signs[:32]}-{_VERSION}.json"
-    cached = _cache_folder() / name
-    for path in () if force else (cached, Path(__file__).parent / "profiles" / name):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return Profile.from_json(json.loads(path.read_bytes()))
-    profile = calibrate(engine, progress)
-    with suppress(OSError):  # with no cache, the next new store calibrates again
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=cached.parent, delete=False) as file:
-            json.dump({"model": engine.record.name, **asdict(profile)}, file)
-        os.replace(file.name, cached)
-    return profile
+
+    def make() -> bytes:
+        return json.dumps({"model": engine.record.name, **asdict(calibrate(engine, progress))}).encode()
+
+    return cached(engine, f"{_VERSION}.json", make, lambda raw: Profile.from_json(json.loads(raw)), force)
 
 
 def calibrate(engine: Engine, progress: bool) -> Profile:
-    ids = _sample_ids(engine, _BLOCKS * BLOCK_TOKENS)
+    if not engine.bridge.layers:
+        return Profile(())
+    ids = sample_ids(engine, _BLOCKS * BLOCK_TOKENS)
     questions, layers = _questions(engine, ids), engine.bridge.layers
     flushed: list[Tensor] = []
     with progress_bar("Calibrating", len(ids) + questions.numel(), progress) as advance:
         stream_through(
-            engine, ids, range(len(ids)), None, lambda kv: flushed.append(kv[:, :, 0].cpu().clone()), advance
+            engine, ids, range(len(ids)), layers, lambda part: flushed.append(part.kv[:, :, 0].cpu().clone()), advance
         )
         asked = []
         for batch in questions.split(_QUESTIONS_AT_ONCE):
@@ -84,7 +76,7 @@ def calibrate(engine: Engine, progress: bool) -> Profile:
 
 def sample_queries(engine: Engine, profile: Profile) -> list[NDArray[Any]]:
     """Queries for a new store to tune each of its indexes on."""
-    questions = _questions(engine, _sample_ids(engine, _SAMPLE_QUESTIONS * BLOCK_TOKENS))
+    questions = _questions(engine, sample_ids(engine, _SAMPLE_QUESTIONS * BLOCK_TOKENS))
     found = list(zip(profile.heads, engine.head_queries(questions, profile.heads), strict=True))
     return [
         np.concatenate([queries for head, queries in found if (head.layer, head.key) == key_head])
@@ -102,7 +94,7 @@ def _try_head(queries: Tensor, keys: Tensor) -> tuple[float, float]:
     return float((1 / ranks).mean()), float(leads.amax(-1).mean())
 
 
-def _sample_ids(engine: Engine, tokens: int) -> NDArray[Any]:
+def sample_ids(engine: Engine, tokens: int) -> NDArray[Any]:
     return engine.encoder.tokens(sample_text()[: 8 * tokens]).ids[:tokens]
 
 
@@ -114,7 +106,3 @@ def _questions(engine: Engine, ids: NDArray[Any]) -> Tensor:
         question = engine.encoder.ids(" " + " ".join(shuffler.sample(words, min(len(words), _QUESTION_WORDS))))
         questions.append(np.resize(question, _QUESTION_TOKENS))
     return torch.from_numpy(np.stack(questions))
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "retro-mem" / "profiles"

@@ -13,11 +13,11 @@ from retro_mem.lm.bridge import Bridge
 from retro_mem.lm.fingerprint import fingerprint
 from retro_mem.lm.loading import Loaded, choose_window
 from retro_mem.lm.stream import Stream
+from retro_mem.lm.template import Template
 from retro_mem.lm.tokens import Encoder
 from retro_mem.storage.contents import PASSAGE_TOKENS
 from retro_mem.storage.manifest import Head, ModelRecord
 
-_USER_TEXT = "@@user text@@"
 # Small models ramble, or repeat the question, unless the reply is opened for them.
 _OPENED_REPLY = "The short answer is:"
 _ANSWER_ROOM_TOKENS = 16
@@ -40,15 +40,11 @@ class Engine:
             loaded.name, loaded.revision, bridge.layers, bridge.kv_heads, bridge.head_dim, identity
         )
 
-        before, after = self.tokenizer.bos_token or "", "\n"
-        if self.tokenizer.chat_template:
-            turn = [{"role": "user", "content": _USER_TEXT}]
-            chat = self.tokenizer.apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-            before, _, after = chat.partition(_USER_TEXT)
-        self._prefix_ids: list[int] = self.tokenizer.encode(before, add_special_tokens=False)
-        self.reply_lead: list[int] = self.tokenizer.encode(after + _OPENED_REPLY, add_special_tokens=False)
+        self.template = Template(self.tokenizer, self.encoder)
+        self._prefix_ids = self.template.prefix
+        self.reply_lead = self.template.to_opened_reply(_OPENED_REPLY)
+        self.separator = self.encoder.ids("\n\n")
+        self.fits: dict[str, dict[str, Tensor]] = {}  # those that `fitted` has loaded
         self.question_lead = self.encoder.ids("\n\nQuestion:")
         self._lone_question_lead = self.encoder.ids("Question:")
 

@@ -53,12 +53,18 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
     return torch.bfloat16 if native else torch.float32
 
 
-def choose_window(window: int | None, config: Any) -> int:
+def context_tokens(config: Any) -> int | None:
+    """How many positions the model has, if it has a limit."""
     config = config.get_text_config(decoder=True)
-    context = getattr(config, "max_position_embeddings", None) or DEFAULT_WINDOW
+    context = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this length it switches to another table for every position
         context = rope.get("original_max_position_embeddings", context)
+    return context
+
+
+def choose_window(window: int | None, config: Any) -> int:
+    context = context_tokens(config) or DEFAULT_WINDOW
     if window is None:
         return int(min(DEFAULT_WINDOW, context))
     if not isinstance(window, int) or not MIN_WINDOW <= window <= context:

@@ -1,15 +1,15 @@
 """Cuts the passage around a place out of its document."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from retro_mem.storage.contents import PASSAGE_TOKENS, Contents
-from retro_mem.storage.documents import DocumentFiles
+from retro_mem.storage.contents import PASSAGE_TOKENS
+from retro_mem.storage.documents import Record
 from retro_mem.storage.quantized import BLOCK_TOKENS, decode_block
 
 _BEFORE_CENTRE = 56  # an answer follows the question's words a little more often than it precedes them
@@ -22,6 +22,19 @@ _WORD = re.compile(r"\s(?=\S)")
 
 Breaks = Sequence[tuple[re.Pattern[str], int, int]]
 """Kinds of break, best first, each with how many tokens back and on it may lie."""
+
+
+class Files(Protocol):
+    """A stored document, or a stream's overlay."""
+
+    @property
+    def record(self) -> Record: ...
+    @property
+    def tokens(self) -> NDArray[Any]: ...
+    @property
+    def starts(self) -> NDArray[Any]: ...
+    def text(self, start: int, end: int) -> str: ...
+    def block(self, number: int, width: int) -> NDArray[np.uint8]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class Passage:
 class Span:
     """Tokens `start` up to `stop` of a document, with all that is needed of them once the store has moved on."""
 
-    files: DocumentFiles
+    files: Files
     start: int
     stop: int
     score: float
@@ -50,6 +63,10 @@ class Span:
     @property
     def ids(self) -> NDArray[Any]:
         return self.files.tokens[self.start : self.stop]
+
+    @property
+    def addresses(self) -> range:
+        return range(self.files.record.address + self.start, self.files.record.address + self.stop)
 
     def overlap(self, other: "Span") -> int:
         same = self.files.record.address == other.files.record.address
@@ -85,13 +102,13 @@ class Span:
             self.reread = self.reread[start - self.start : stop - self.start]
         self.start, self.stop = start, stop
 
-    def map_cache(self, contents: Contents, channels: int) -> None:
+    def map_cache(self, is_cached: Callable[[int], bool], channels: int) -> None:
         """With the blocks that `round_off` could reach."""
         first, last = (
             max(0, self.start - ROUNDING_TOKENS),
             min(self.files.record.tokens, self.stop + ROUNDING_TOKENS) - 1,
         )
-        if all(contents.is_cached(self.files.record, position) for position in (first, last)):
+        if is_cached(first) and is_cached(last):
             self.blocks = {
                 n: self.files.block(n, channels) for n in range(first // BLOCK_TOKENS, last // BLOCK_TOKENS + 1)
             }
@@ -108,11 +125,11 @@ class Span:
     def passage(self) -> Passage:
         start, end = int(self.files.starts[self.start]), int(self.files.starts[self.stop])
         text = self.files.text(start, end)
-        start += len(text) - len(text.lstrip())
+        start += self.files.record.offset + len(text) - len(text.lstrip())
         return Passage(self.files.record.id, start, start + len(text.strip()), text.strip(), round(self.score, 4))
 
 
-def span_around(files: DocumentFiles, centre: int, score: float) -> Span:
+def span_around(files: Files, centre: int, score: float) -> Span:
     """At most PASSAGE_TOKENS tokens around a position, from the start of a paragraph or sentence if one is near."""
     last_start = max(0, files.record.tokens - PASSAGE_TOKENS)
     start = max(0, min(centre - _BEFORE_CENTRE, last_start))
@@ -126,7 +143,7 @@ def span_around(files: DocumentFiles, centre: int, score: float) -> Span:
     return Span(files, start, stop, score)
 
 
-def _nearest_break(files: DocumentFiles, position: int, breaks: Breaks) -> int:
+def _nearest_break(files: Files, position: int, breaks: Breaks) -> int:
     """The first token after the nearest break of the best kind that is in reach, or else `position`."""
     for pattern, back, on in breaks:
         first = max(0, position - back - 4)  # a pattern starts a little before its break

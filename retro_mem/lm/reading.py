@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from retro_mem.lm.engine import Engine, row
-from retro_mem.lm.stream import Flush
+from retro_mem.lm.projection import project
+from retro_mem.lm.stream import Flush, Flushed
 from retro_mem.progress import Advance
 from retro_mem.storage.documents import part_bytes, parts_within
 from retro_mem.storage.draft import Draft
@@ -41,9 +42,9 @@ def stream_through(
 ) -> None:
     """Flushes the tokens of `span`, read under the prefix after a few of the tokens before them."""
 
-    def counted(flushed: Tensor) -> None:
+    def counted(flushed: Flushed) -> None:
         flush(flushed)
-        advance(len(flushed))
+        advance(len(flushed.kv))
 
     if span:
         stream = engine.prefix.fork(size=READ_TOKENS, keep=KEPT_TOKENS, depth=depth, flush=counted)
@@ -52,40 +53,49 @@ def stream_through(
         stream.flush()
 
 
-def read_document(engine: Engine, manifest: Manifest, ids: NDArray[Any], draft: Draft, advance: Advance) -> None:
-    """Where the cache will not hold the keys and values, the model stops at the last retrieval layer."""
+def read_document(
+    engine: Engine, manifest: Manifest, projection: Tensor | None, ids: NDArray[Any], draft: Draft, advance: Advance
+) -> None:
+    """Without a `projection` for kNN-LM keys, the model stops at the last layer whose keys are kept."""
 
-    def flush(flushed: Tensor) -> None:
-        draft.take(flushed.float().cpu().numpy())
+    def flush(flushed: Flushed) -> None:
+        keys = None if projection is None or flushed.hidden is None else project(flushed.hidden, projection)
+        draft.take(flushed.kv.float().cpu().numpy(), keys)
 
-    stream_through(engine, ids, range(draft.first_cached), _retrieval_depth(manifest), flush, advance)
-    stream_through(engine, ids, range(draft.first_cached, len(ids)), None, flush, advance)
+    uncached, cached = (None, None) if projection is not None else (_retrieval_depth(manifest), manifest.model.layers)
+    if projection is not None or manifest.model.layers:
+        stream_through(engine, ids, range(draft.first_cached), uncached, flush, advance)
+        stream_through(engine, ids, range(draft.first_cached, len(ids)), cached, flush, advance)
 
 
-def plan_cache(manifest: Manifest, lengths: Sequence[int], budget_bytes: int) -> list[range]:
-    """The cache files to write for each document: those that the later ones will not push out again."""
-    plan, channels = [], manifest.model.channels
+def plan_cache(engine: Engine, lengths: Sequence[int], budget_bytes: int) -> list[range]:
+    """The cache files to write for each document: those that the later ones will not push out again.
+
+    Keys that could never be spliced back are not worth keeping.
+    """
+    plan, channels = [], engine.record.channels
+    budget_bytes = budget_bytes if engine.bridge.splices else -1
     for tokens in reversed(lengths):
         plan.append(parts_within(tokens, channels, budget_bytes))
-        budget_bytes = 0 if plan[-1].start else budget_bytes - _cache_bytes(manifest, tokens, plan[-1])
+        budget_bytes = -1 if plan[-1].start else budget_bytes - _cache_bytes(channels, tokens, plan[-1])
     return plan[::-1]
 
 
 def estimate(manifest: Manifest, lengths: Sequence[int], plan: Sequence[range]) -> Estimate:
     model, tokens = manifest.model, sum(lengths)
-    cache_bytes = sum(_cache_bytes(manifest, length, parts) for length, parts in zip(lengths, plan, strict=True))
+    cache_bytes = sum(_cache_bytes(model.channels, length, parts) for length, parts in zip(lengths, plan, strict=True))
     # A key lies in the draft and in the log as floats, and in a page as bytes; pages and files have room to spare.
-    key_bytes = len(manifest.profile.key_heads) * (11 * model.head_dim + 48)
+    key_bytes = len(manifest.profile.key_heads) * (11 * model.head_dim + 48) + 11 * manifest.key_dim
     disk_bytes = cache_bytes + tokens * (key_bytes + _TEXT_BYTES_A_TOKEN) + len(lengths) * _DOCUMENT_BYTES
-    cached = min(tokens, cache_bytes / model.channels * 64 / 68)
-    work = cached + (tokens - cached) * _retrieval_depth(manifest) / model.layers
+    cached = tokens if manifest.key_dim or not model.layers else min(tokens, cache_bytes / model.channels * 64 / 68)
+    work = cached + (tokens - cached) * _retrieval_depth(manifest) / max(1, model.layers)
     return Estimate(tokens, disk_bytes, cache_bytes, work)
 
 
 def keys_and_values(engine: Engine, ids: NDArray[Any]) -> Tensor:
     """Those of a short text [T, layers, 2, G, D], on the CPU."""
     flushed: list[Tensor] = []
-    stream_through(engine, ids, range(len(ids)), None, flushed.append)
+    stream_through(engine, ids, range(len(ids)), engine.bridge.layers or None, lambda part: flushed.append(part.kv))
     return torch.cat(flushed).cpu()
 
 
@@ -98,8 +108,8 @@ def seconds_a_token(engine: Engine, ids: NDArray[Any]) -> float:
 
 
 def _retrieval_depth(manifest: Manifest) -> int:
-    return max(head.layer for head in manifest.profile.heads) + 1
+    return max((head.layer + 1 for head in manifest.profile.heads), default=0)
 
 
-def _cache_bytes(manifest: Manifest, tokens: int, parts: range) -> int:
-    return sum(part_bytes(tokens, part, manifest.model.channels) for part in parts)
+def _cache_bytes(channels: int, tokens: int, parts: range) -> int:
+    return sum(part_bytes(tokens, part, channels) for part in parts)

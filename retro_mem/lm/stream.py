@@ -1,21 +1,25 @@
 """Text of any length through a bounded window."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from retro_mem.errors import InvalidInput
-from retro_mem.lm.bridge import Bridge, StopForward
+from retro_mem.lm.bridge import Attend, Bridge, Output, StopForward
 from retro_mem.lm.window import Window
 
-Flush = Callable[[Tensor], None]
-"""Takes the unrotated keys and values [T, layers, 2, G, D] of the next T tokens."""
+
+class Flushed(NamedTuple):
+    """Unrotated keys and values [T, layers, 2, G, D] of the next T tokens, and their final hidden states [T, E]."""
+
+    kv: Tensor
+    hidden: Tensor | None
+
+
+Flush = Callable[[Flushed], None]
 
 
 class Stream:
@@ -23,14 +27,15 @@ class Stream:
 
     The window is a pinned prefix and up to `size` later tokens. When those are used up the context resets: tokens
     not yet flushed go to `flush`, the last `keep` stay, and positions restart after the prefix.
-    With a `depth`, only that many layers get keys and values, and there are no logits.
+    With a `depth`, only that many layers get keys and values, and there are no logits or hidden states.
     """
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
-        self.window = Window(bridge.layers)
-        self._pinned = self.window.copy()
+        self.window = bridge.new_window()
+        self._pinned = self.window.head(0)
         self._recent = torch.empty(1, 0, dtype=torch.long, device=bridge.device)
+        self._hidden: list[Tensor] = []  # of the tokens not yet flushed
         self._flushed = 0
         self._size = bridge.window
         self._keep: int | None = None
@@ -43,7 +48,7 @@ class Stream:
         """A stream that has all of this one's window as its pinned prefix. This one is left as it is."""
         twin = copy.copy(self)
         twin.window, twin._pinned = self.window.copy(), self.window.copy()
-        twin._recent, twin._flushed = self._recent[:1, :0], 0
+        twin._recent, twin._hidden, twin._flushed = self._recent[:1, :0], [], 0
         twin._size = min(size or self.room, self.room)
         twin._keep, twin._depth, twin._flush = keep, depth, flush
         return twin
@@ -56,45 +61,56 @@ class Stream:
     def read(self, ids: Tensor, *, flush: bool = True) -> None:
         """Reads ids [B, T] and computes no logits. Without `flush` they are context only."""
         for chunk in self._chunks(ids):
-            self._step(chunk, depth=self._depth or self.bridge.layers)
+            self._step(chunk, last=0)
             if not flush:
-                self._flushed = self._recent.shape[1]
+                self._hidden, self._flushed = [], self._recent.shape[1]
 
     def logits(self, ids: Tensor, last: int = 0) -> Tensor:
         """Reads ids [B, T] and returns logits [B, last, V] for the last positions, or for all if `last` is 0."""
-        parts, left = [], ids.shape[1]
+        parts = [output.logits for output in self.outputs(ids, last) if output.logits is not None]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def outputs(self, ids: Tensor, last: int = 0) -> Iterator[Output]:
+        """The same, a chunk at a time."""
+        left = ids.shape[1]
         for chunk in self._chunks(ids):
             left -= chunk.shape[1]
-            wanted = min(chunk.shape[1], (last or ids.shape[1]) - left)
-            logits = self._step(chunk, depth=None if wanted > 0 else self.bridge.layers, logits_to_keep=wanted)
-            if logits is not None:
-                parts.append(logits)
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+            yield self._step(chunk, max(0, min(chunk.shape[1], (last or ids.shape[1]) - left)))
 
     def queries(self, ids: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
         """Unrotated queries [B, H, T, D] of some layers, in units of attention logits. The stream does not advance."""
-        found = {}
-        window, start = self.window.copy(), len(self.window)
+        found: dict[int, Tensor] = {}
+        ids, window, start = ids.to(self.bridge.device), self.window.copy(), len(self.window)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
             if layer in layers:
-                found[layer] = self._unrotated(layer, q, start).float() * (scale or q.shape[-1] ** -0.5)
+                found[layer] = self._asking(layer, q, start, scale)
             if len(found) == len(set(layers)):
                 raise StopForward
             return window.attend(layer, q, k, v, scale, reach)
 
-        self.bridge.run(ids, window.next_positions(ids), attend)
+        if layers:
+            self.bridge.run(ids, window.next_positions(ids), attend, window.recurrent, last=0)
         return found
+
+    def insert(self, ids: Tensor, stored: Tensor | None = None) -> None:
+        """Goes on with a recalled passage, from its keys and values [T, layers, 2, G, D] if those are given."""
+        if stored is None:
+            self.read(ids)
+        else:
+            self.splice(stored[None], [len(stored)])
+            self._recent = torch.cat([self._recent, ids.to(self._recent.device)], dim=1)
 
     def splice(self, stored: Tensor, lengths: Sequence[int]) -> None:
         """Appends flushed tokens at the next positions, without running the model. Fork before reading on.
 
-        `stored` is unrotated keys and values [layers, 2, B, G, T, D]; row b counts up to `lengths[b]`. If the model's
+        `stored` is unrotated keys and values [B, T, layers, 2, G, D]; row b counts up to `lengths[b]`. If the model's
         keys cannot be moved, they must have been read at these positions.
         """
         rotary, start = self.bridge.rotary, len(self.window)
-        for layer in range(self.bridge.layers):
-            k, v = stored[layer].to(self.bridge.device, self.bridge.model.dtype)
+        for layer, (k, v) in enumerate(
+            stored.to(self.bridge.device, self.bridge.model.dtype).permute(2, 3, 0, 4, 1, 5)
+        ):
             self.window.append(layer, k if rotary is None else rotary.rotate(layer, k, start), v)
         if min(lengths) < max(lengths):
             ends = start + torch.tensor(lengths, device=self.bridge.device)
@@ -102,72 +118,72 @@ class Stream:
 
     def flush(self) -> None:
         """Hands on every token that has not been flushed yet."""
-        start = len(self._pinned) + self._flushed
-        if self._flush is not None and start < len(self.window):
-            parts = []
-            for layer in range(self._depth or self.bridge.layers):
-                k, v = (x[:, :, start:] for x in self.window[layer])
-                parts += [self._unrotated(layer, k, start)[0].transpose(0, 1), v[0].transpose(0, 1)]
-            self._flush(torch.stack(parts, dim=1).unflatten(1, (-1, 2)))
-        self._flushed = self._recent.shape[1]
-
-    @contextmanager
-    def attached(self) -> Iterator[Any]:
-        """The stock model, whose `forward`, and so `generate()`, continues this stream. Rows must be unpadded."""
-        model = self.bridge.model
-        with self.bridge.running():
-            own = vars(model).get("forward")
-
-            @functools.wraps(model.forward)  # generate() reads the signature
-            def forward(input_ids: Tensor, logits_to_keep: int = 0, **_: Any) -> CausalLMOutputWithPast:
-                logits: Any = self.logits(input_ids, logits_to_keep)
-                return CausalLMOutputWithPast(logits=logits)
-
-            model.forward = forward
-            try:
-                yield model
-            finally:
-                del model.forward
-                if own is not None:
-                    model.forward = own
+        count = self._recent.shape[1] - self._flushed
+        if self._flush is not None and count:
+            hidden = torch.cat(self._hidden) if self._hidden else None
+            self._flush(Flushed(self._keys_and_values(len(self.window) - count, count), hidden))
+        self._hidden, self._flushed = [], self._recent.shape[1]
 
     def _chunks(self, ids: Tensor) -> Iterator[Tensor]:
-        """Cuts ids into pieces that fit, with a reset before each piece that finds the window full."""
-        if self._size < 1:
-            raise InvalidInput(f"The prompt fills the window of {self.bridge.window} tokens. Set a larger window.")
+        """Cuts ids into pieces that fit, with a reset before each piece that needs one."""
         ids = ids.to(self.bridge.device)
         while ids.shape[1]:
-            if self._recent.shape[1] == self._size:
-                self._reset()
-            free = self._size - self._recent.shape[1]
+            free = self._make_room()
             yield ids[:, :free]
             ids = ids[:, free:]
 
-    def _step(self, ids: Tensor, depth: int | None, logits_to_keep: int = 1) -> Tensor | None:
+    def _make_room(self) -> int:
+        """Returns how many tokens may now be read."""
+        if self._size < 1:
+            raise InvalidInput(f"The prompt fills the window of {self.bridge.window} tokens. Set a larger window.")
+        if self._recent.shape[1] >= self._size:
+            self.flush()
+            self._flushed = min(self._size // 2, self._size if self._keep is None else self._keep)
+            self._restart(self._pinned.copy(), keep=self._flushed)
+        return self._size - self._recent.shape[1]
+
+    def _step(self, ids: Tensor, last: int) -> Output:
+        self._recent = torch.cat([self._recent.expand(len(ids), -1), ids], dim=1)
+        output = self._run(ids, self._attend(self._depth), last)
+        if self._flush is not None and output.hidden is not None:
+            self._hidden.append(output.hidden[0])
+        return output
+
+    def _run(self, ids: Tensor, attend: Attend, last: int = 0) -> Output:
+        return self.bridge.run(ids, self.window.next_positions(ids), attend, self.window.recurrent, last)
+
+    def _attend(self, depth: int | None) -> Attend:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
             if layer + 1 == depth:
                 self.window.append(layer, k, v)
                 raise StopForward
             return self.window.attend(layer, q, k, v, scale, reach)
 
-        self._recent = torch.cat([self._recent.expand(len(ids), -1), ids], dim=1)
-        return self.bridge.run(ids, self.window.next_positions(ids), attend, logits_to_keep)
+        return attend
 
-    def _reset(self) -> None:
-        self.flush()
-        keep = min(self._size // 2, self._size if self._keep is None else self._keep)
-        rotary, old, start = self.bridge.rotary, self.window, len(self.window) - keep
-        kept = self._recent[:, self._size - keep :]
-        self.window = self._pinned.copy()
-        if rotary is None:
-            self._recent = kept[:, :0]
-            self.read(kept)
-        else:
-            self._recent = kept
-            for layer in range(self._depth or self.bridge.layers):
-                k, v = (x[:, :, start:] for x in old[layer])
-                self.window.append(layer, rotary.rotate(layer, rotary.undo(layer, k, start), len(self._pinned)), v)
-        self._flushed = keep
+    def _restart(self, front: Window, keep: int) -> None:
+        """Goes on from `front`, with the last `keep` tokens after it. Recurrent layers carry on as they were."""
+        rotary, old, depth = self.bridge.rotary, self.window, self._depth or self.bridge.layers
+        start, shift = len(old) - keep, len(front) - len(old) + keep
+        self.window, front.recurrent = front, old.recurrent
+        self._recent = self._recent[:, self._recent.shape[1] - keep :]
+        if keep and rotary is None:
+            self._run(self._recent, self._attend(depth))
+        elif keep and rotary is not None:
+            for layer in range(depth):
+                k, v = old.tokens(layer, start)
+                front.append(layer, rotary.shift(layer, k, shift), v)
+
+    def _keys_and_values(self, start: int, count: int) -> Tensor:
+        """Unrotated, [count, layers, 2, G, D], from a position of the window's first row."""
+        parts = []
+        for layer in range(self._depth or self.bridge.layers):
+            k, v = self.window.tokens(layer, start, start + count)
+            parts += [self._unrotated(layer, k, start)[0].transpose(0, 1), v[0].transpose(0, 1)]
+        return torch.stack(parts, dim=1).unflatten(1, (-1, 2)) if parts else torch.empty(count, 0, 2, 0, 0)
+
+    def _asking(self, layer: int, q: Tensor, start: int, scale: float | None) -> Tensor:
+        return self._unrotated(layer, q, start).float() * (scale or q.shape[-1] ** -0.5)
 
     def _unrotated(self, layer: int, x: Tensor, start: int) -> Tensor:
         return x if self.bridge.rotary is None else self.bridge.rotary.undo(layer, x, start)

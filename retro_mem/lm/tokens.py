@@ -1,6 +1,6 @@
 """Users' text to tokens. A string that looks like a special token stays text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from retro_mem.errors import ModelError
 
@@ -41,6 +42,16 @@ class Encoder:
     def ids(self, text: str) -> list[int]:
         ids: list[int] = self._core.encode(text, add_special_tokens=False).ids
         return ids
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._core.decode(list(ids), skip_special_tokens=True))
+
+    def decoder(self, after: Sequence[int] = ()) -> Callable[[int], str]:
+        """Gives the text that each next token adds. Half of a character waits for the other half."""
+        stream = DecodeStream(skip_special_tokens=True)
+        for id in after:
+            stream.step(self._core, id)
+        return lambda id: stream.step(self._core, id) or ""
 
     def tokens(self, text: str) -> Tokens:
         ids, starts = [np.empty(0, np.uint32)], []

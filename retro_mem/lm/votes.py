@@ -1,4 +1,4 @@
-"""Scores places in the store for a question, by the votes of its words and of its retrieval heads.
+"""Scores places in the text for a question, by the votes of its words and of its retrieval heads.
 
 A vote fades with distance from its hit, so the best place is the centre of the evidence, wherever blocks begin.
 The weights were fitted together on half of XQuAD and FairytaleQA, and put scores roughly in nats.
@@ -13,9 +13,10 @@ import numpy as np
 from retro_mem.indexers.terms import Terms, find_terms
 from retro_mem.kernels.jit import Array
 from retro_mem.kernels.votes import spread_votes
+from retro_mem.lm.scope import Source
 from retro_mem.storage.contents import PASSAGE_TOKENS
 from retro_mem.storage.manifest import Profile
-from retro_mem.store import NEIGHBORS, Snapshot
+from retro_mem.store.indexes import NEIGHBORS
 
 STRIDE_TOKENS = 16
 _SEED_OCCURRENCES = 20_000  # only places near a head's hit, or near this many of the rarest terms, are scored
@@ -46,14 +47,11 @@ class _Voters:
 
 
 def score_places(
-    store: Snapshot, profile: Profile, question: str, queries: Sequence[Array], among: Array | None
+    sources: Sequence[Source], profile: Profile, question: str, queries: Sequence[Array], neighbors: int = NEIGHBORS
 ) -> tuple[Array, Array]:
-    """Addresses that a passage could be centred on, and their scores, best first.
-
-    `queries` are each head's [T, D]. Only hits on the sorted addresses `among` vote, if those are given.
-    """
-    words, pairs = (_term_voters(store, terms, among) for terms in find_terms(question))
-    heads = _head_voters(store, profile, queries, among)
+    """Addresses that a passage could be centred on, and their scores, best first. `queries` are each head's [T, D]."""
+    words, pairs = (_term_voters(sources, terms) for terms in find_terms(question))
+    heads = _head_voters(sources, profile, queries, neighbors)
     rarest = np.concatenate([np.empty(0, np.int64), *sorted(words.addresses + pairs.addresses, key=len)])
     cells = np.unique(np.concatenate([rarest[:_SEED_OCCURRENCES], *heads.addresses]) // STRIDE_TOKENS)
     places = np.unique(cells[:, None] + np.arange(-2, 4)) * STRIDE_TOKENS
@@ -67,38 +65,32 @@ def score_places(
     return places[order], scores[order]
 
 
-def _term_voters(store: Snapshot, terms: Terms, among: Array | None) -> _Voters:
+def _term_voters(sources: Sequence[Source], terms: Terms) -> _Voters:
     """Each distinct term votes with BM25's inverse document frequency, over passages."""
-    voters, passages = _Voters([], []), store.contents.totals.passages if among is None else _passages(among)
-    for term in np.unique(terms.hashes):
-        addresses = store.lexical.occurrences(int(term))
-        if among is not None:
-            addresses = addresses[among[among.searchsorted(addresses, "right") - 1] == addresses]
+    voters, passages = _Voters([], []), sum(source.passages for source in sources)
+    for term in np.unique(terms.hashes).tolist():
+        addresses = np.concatenate([source.occurrences(term) for source in sources])
         if len(addresses):
-            holding = _passages(addresses)
+            holding = min(passages, 1 + int(np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS))))
             voters.addresses.append(addresses)
             voters.weights.append(np.full(len(addresses), np.log1p((passages - holding + 0.5) / (holding + 0.5))))
     return voters
 
 
-def _passages(addresses: Array) -> int:
-    return 1 + int(np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS)))
-
-
-def _head_voters(store: Snapshot, profile: Profile, queries: Sequence[Array], among: Array | None) -> _Voters:
+def _head_voters(sources: Sequence[Source], profile: Profile, queries: Sequence[Array], neighbors: int) -> _Voters:
     """Each query votes with how far a key leads the last one that it fetched.
 
     Among few keys the best is often no match at all, so in a small store fewer are fetched, and they count for less.
     """
-    tokens = store.contents.totals.tokens if among is None else len(among)
-    voters, k = (
-        _Voters([], []),
-        min(tokens, max(_FEWEST_NEIGHBORS, NEIGHBORS * min(tokens, _LARGE_TOKENS) // _LARGE_TOKENS)),
-    )
+    voters, tokens = _Voters([], []), sum(source.tokens for source in sources)
+    k = min(tokens, max(_FEWEST_NEIGHBORS, min(neighbors, NEIGHBORS * tokens // _LARGE_TOKENS)))
     trust = min(1, math.log1p(tokens / PASSAGE_TOKENS) / math.log(_LARGE_TOKENS / PASSAGE_TOKENS))
     for head, asked in zip(profile.heads, queries, strict=True):
-        index = store.indexes[profile.key_heads.index((head.layer, head.key))]
-        scores, addresses = index.search(asked, k, ids=among)
+        number = profile.key_heads.index((head.layer, head.key))
+        found = [source.indexes[number].search(asked, k, ids=source.among) for source in sources]
+        scores, addresses = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+        scores, addresses = np.take_along_axis(scores, best, 1), np.take_along_axis(addresses, best, 1)
         voters.addresses.extend(addresses)
         voters.weights.extend((scores - scores[:, -1:]) * trust * head.weight / len(profile.heads))
     return voters

@@ -1,40 +1,74 @@
-"""The tokens that the model attends to exactly."""
+"""What the model attends to."""
 
 import copy
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from retro_mem.lm.recurrent import RecurrentState
+
 # The CPU kernel computes masked scores too. In tiles, the early queries are spared the later keys.
 _CPU_QUERIES_AT_ONCE = 192
+_SPARE_TOKENS = 128
+
+
+@dataclass
+class _Room:
+    """Keys and values with places to spare. Of the windows that share them, the first to need a place gets it."""
+
+    k: Tensor
+    v: Tensor
+    used: int
 
 
 class Window:
-    """Rotated keys and values [B, G, S, D] of each layer. Tensors are replaced, never changed, so copies are free.
+    """Rotated keys and values [B, G, S, D] of each attention layer. What is held never changes, so copies share it.
 
-    `present` [B, S'] marks which of the first S' slots hold a token, when rows of a batch differ in length.
+    The first `slots` places are the state's. They have no position, and `biases` [layers, H, slots] is added to their
+    logits. `present` [B, S'] marks which of the first S' places hold a token, when rows of a batch differ in length.
     """
 
-    def __init__(self, layers: int) -> None:
+    def __init__(self, layers: int, recurrent: RecurrentState | None) -> None:
         self._held: list[tuple[Tensor, Tensor] | None] = [None] * layers
+        self._rooms: list[_Room | None] = [None] * layers
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # of the pass under way
+        self.recurrent = recurrent
         self.present: Tensor | None = None
+        self.biases: Tensor | None = None
+        self.slots = 0
 
     def __len__(self) -> int:
-        return 0 if self._held[0] is None else self._held[0][0].shape[2]
+        return self._held[0][0].shape[2] - self.slots if self._held and self._held[0] else 0
 
-    def __getitem__(self, layer: int) -> tuple[Tensor, Tensor]:
+    def tokens(self, layer: int, start: int = 0, stop: int | None = None) -> tuple[Tensor, Tensor]:
+        """The keys and values at some positions."""
         held = self._held[layer]
         assert held is not None, "the layer has read nothing"
-        return held
-
-    def __setitem__(self, layer: int, held: tuple[Tensor, Tensor]) -> None:
-        self._held[layer] = held
+        return held[0][:, :, self.slots :][:, :, start:stop], held[1][:, :, self.slots :][:, :, start:stop]
 
     def copy(self) -> "Window":
         twin = copy.copy(self)
-        twin._held = list(self._held)
+        twin._held, twin._rooms, twin._masks = list(self._held), list(self._rooms), {}
+        if self.recurrent is not None:
+            with torch.inference_mode():
+                twin.recurrent = copy.deepcopy(self.recurrent)
         return twin
+
+    def head(self, count: int) -> "Window":
+        """The first tokens alone, without slots or recurrent state."""
+        twin = Window(len(self._held), None)
+        for layer in range(len(self._held)) if count else ():
+            twin.append(layer, *(x.clone() for x in self.tokens(layer, 0, count)))
+        return twin
+
+    def put_slots(self, slots: list[tuple[Tensor, Tensor]], biases: Tensor) -> None:
+        """Puts each layer's slots before the tokens of a window that has none."""
+        for layer, new in enumerate(slots):
+            k, v = (torch.cat(pair, dim=2) for pair in zip(new, self.tokens(layer), strict=True))
+            self._held[layer], self._rooms[layer] = (k, v), None
+        self.biases, self.slots = biases, biases.shape[2]
 
     def next_positions(self, ids: Tensor) -> Tensor:
         """Positions [B or 1, T] at which ids [B, T] would be read."""
@@ -43,35 +77,64 @@ class Window:
 
     def append(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Adds keys and values to a layer, and returns all that it holds. One row held so far serves every new row."""
-        if self._held[layer] is not None:
+        held = self._held[layer]
+        if held is not None and k.shape[2] == 1 and len(k) == len(held[0]) and torch.is_inference_mode_enabled():
+            return self._append_one(layer, held, k, v)
+        if held is not None:
             k, v = (
-                torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)
-                for old, new in zip(self[layer], (k, v), strict=True)
+                torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2) for old, new in zip(held, (k, v), strict=True)
             )
-        self[layer] = k, v
+        self._held[layer], self._rooms[layer] = (k, v), None
         return k, v
 
+    def _append_one(self, layer: int, held: tuple[Tensor, Tensor], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Copying the window for each token would take longer than attending to it."""
+        room, used = self._rooms[layer], held[0].shape[2]
+        if room is None or room.used != used or used == room.k.shape[2]:
+            spare = 0, 0, 0, _SPARE_TOKENS
+            room = self._rooms[layer] = _Room(pad(held[0], spare), pad(held[1], spare), used)
+        room.k.narrow(2, used, 1).copy_(k)
+        room.v.narrow(2, used, 1).copy_(v)
+        room.used += 1
+        held = self._held[layer] = room.k.narrow(2, 0, used + 1), room.v.narrow(2, 0, used + 1)
+        return held
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
-        """Appends k and v, then attends causally. A sliding layer sees only the last `reach` slots."""
+        """Appends k and v, then attends causally. A sliding layer sees only the last `reach` places."""
+        if layer == 0:
+            self._masks.clear()
         k, v = self.append(layer, k, v)
-        past, step = k.shape[2] - q.shape[2], _CPU_QUERIES_AT_ONCE if q.is_cpu else q.shape[2]
-        outputs = []
-        for start in range(0, q.shape[2], step):
+        rows, heads, count, dim = q.shape
+        if count == 1:  # as queries of one head, the heads of a group read their keys once
+            mask, groups = self._mask(layer, q, k.shape[2], reach), k.shape[1]
+            if mask is not None and mask.shape[1] > 1:
+                mask = mask.view(len(mask), groups, heads // groups, -1)
+            output = scaled_dot_product_attention(q.reshape(rows, groups, -1, dim), k, v, mask, scale=scale)
+            return output.reshape(q.shape)
+        past, step, outputs = k.shape[2] - count, _CPU_QUERIES_AT_ONCE if q.is_cpu else count, []
+        for start in range(0, count, step):
             some = q[:, :, start : start + step]
             seen = past + start + some.shape[2]
-            mask = self._mask(some.shape[2], seen, reach, q.device)
+            mask = self._mask(layer, some, seen, reach)
             outputs.append(
                 scaled_dot_product_attention(some, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=True)
             )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
-    def _mask(self, queries: int, slots: int, reach: int | None, device: torch.device) -> Tensor | None:
-        """Which slots each of the last `queries` slots may see. None if it is all of them."""
-        if queries == 1 and self.present is None and slots <= (reach or slots):
+    def _mask(self, layer: int, q: Tensor, places: int, reach: int | None) -> Tensor | None:
+        """What is added to the logits [B or 1, H or 1, T, places] of the queries at the last places. None for 0."""
+        _, heads, count, _ = q.shape
+        if count == 1 and self.present is None and self.biases is None and places <= (reach or places):
             return None
-        mask = torch.ones(queries, slots, dtype=torch.bool, device=device).tril_(slots - queries)
-        if reach is not None:
-            mask.triu_(slots - queries - reach + 1)
-        if self.present is not None:
-            mask = mask & pad(self.present, (0, slots - self.present.shape[1]), value=True)[:, None, None]
+        if (count, places, reach) not in self._masks:
+            seen = torch.ones(1, 1, count, places, dtype=torch.bool, device=q.device).tril_(places - count)
+            if reach is not None:
+                seen.triu_(places - count - reach + 1)
+            if self.present is not None:
+                seen = seen & pad(self.present, (0, places - self.present.shape[1]), value=True)[:, None, None]
+            mask = torch.zeros_like(seen, dtype=q.dtype).masked_fill_(~seen, -torch.inf)
+            self._masks[count, places, reach] = mask if self.biases is None else mask.repeat(1, heads, 1, 1)
+        mask = self._masks[count, places, reach]
+        if self.biases is not None:
+            mask[..., : self.slots] = self.biases[layer, :, None]
         return mask

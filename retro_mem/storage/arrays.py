@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import IO, Any, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -75,16 +75,21 @@ class GrowingArray:
             self._room[: len(self.data)] = self.data
             return
         with open(self.path, "ab", opener=private) as file:
-            size = file.tell()
-            if size < rows * self._row_bytes:
-                wanted = max(rows, size // self._row_bytes * 9 // 8) * self._row_bytes
-                # Claiming the blocks now turns a full disk into an error, not a signal at some later write.
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), size, wanted - size)
-                else:
-                    file.truncate(wanted)
-                size = wanted
-        self._attach(self.path, size // self._row_bytes)
+            rows = self._grow(file, rows)
+        self._attach(self.path, rows)
+
+    def _grow(self, file: IO[bytes], rows: int) -> int:
+        """Returns how many rows the file then has room for."""
+        size = os.fstat(file.fileno()).st_size
+        if size >= rows * self._row_bytes:
+            return size // self._row_bytes
+        rows = max(rows, size // self._row_bytes * 9 // 8)
+        # Claiming the blocks now turns a full disk into an error, not a signal at some later write.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), size, rows * self._row_bytes - size)
+        else:
+            file.truncate(rows * self._row_bytes)
+        return rows
 
     def _attach(self, path: Path, rows: int) -> None:
         writable = os.access(path, os.W_OK)

@@ -1,5 +1,6 @@
 """The LMDB database in which every change to a store is published by one commit."""
 
+import hashlib
 import json
 import os
 import threading
@@ -73,6 +74,10 @@ class Table:
 def number_key(number: int) -> bytes:
     """A key that sorts as the number does."""
     return number.to_bytes(8, "big")
+
+
+def id_key(id: str) -> bytes:
+    return hashlib.sha256(id.encode(errors="surrogatepass")).digest()  # LMDB keys stop at 511 bytes
 
 
 def _size_path(path: Path) -> Path:

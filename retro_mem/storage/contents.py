@@ -1,10 +1,10 @@
 """The catalog's tables of documents and of cached keys and values, as one transaction sees them."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass
 
-from retro_mem.storage.catalog import Table, number_key
+from retro_mem.storage.catalog import Table, id_key, number_key
+from retro_mem.storage.conversations import CHECKPOINT, Conversations, speaker
 from retro_mem.storage.documents import PART_TOKENS, Record, folder_name, part_bytes, part_name
 
 PASSAGE_TOKENS = 128
@@ -20,10 +20,8 @@ class Totals:
     next_address: int = 0
     cached_bytes: int = 0
     cache_budget_bytes: int = DEFAULT_CACHE_BYTES
-
-
-def _id_key(id: str) -> bytes:
-    return hashlib.sha256(id.encode(errors="surrogatepass")).digest()  # LMDB keys stop at 511 bytes
+    unsearched_tokens: int = 0
+    """Of `tokens`, those that an ordinary search leaves out. `passages` does not count them."""
 
 
 def _passages(record: Record) -> int:
@@ -38,6 +36,7 @@ class Contents:
         self._records = table / "records"  # by the address after the last token
         self._ends = table / "ends"  # that address, by id and by folder
         self._cached = table / "cached"  # the size of each cache file, by the address of its first token
+        self.conversations = Conversations(table)
         self.totals = Totals(**table.get_json(b"totals", {}))
 
     def records(self) -> list[Record]:
@@ -45,7 +44,13 @@ class Contents:
         return [Record(**json.loads(value)) for _, value in self._records.scan()]
 
     def by_id(self, id: str) -> Record | None:
-        return self._by_name(_id_key(id))
+        """A document that is no conversation."""
+        return self._by_name(id_key(id))
+
+    def named(self, id: str) -> list[Record]:
+        """A document, or the turns of a conversation, or nothing."""
+        records = [self.by_id(id), *map(self.after, self.conversations.addresses(id))]
+        return [record for record in records if record is not None]
 
     def after(self, address: int) -> Record | None:
         """The document that holds an address, or else the next one."""
@@ -59,8 +64,9 @@ class Contents:
         record = self._by_name(folder.encode())
         if record is None:
             return set()
-        starts = range(0, record.tokens, PART_TOKENS)
-        return {"data", *(part_name(part) for part, start in enumerate(starts) if self.is_cached(record, start))}
+        starts, conversation = range(0, record.tokens, PART_TOKENS), self.conversations.get(record.id)
+        files = {"data", *(part_name(part) for part, start in enumerate(starts) if self.is_cached(record, start))}
+        return files | {CHECKPOINT} if conversation and conversation.checkpoint_folder == record.folder else files
 
     def add(self, record: Record, parts: range) -> None:
         """`record` must start at totals.next_address."""
@@ -95,8 +101,8 @@ class Contents:
         self._table.put_json(b"totals", asdict(self.totals))
         return folders
 
-    def _names(self, record: Record) -> tuple[bytes, bytes]:
-        return _id_key(record.id), folder_name(record.folder).encode()
+    def _names(self, record: Record) -> list[bytes]:
+        return [folder_name(record.folder).encode()] + [id_key(record.id)] * (record.role is None)
 
     def _by_name(self, name: bytes) -> Record | None:
         end = self._ends.get(name)
@@ -107,7 +113,10 @@ class Contents:
         self._cached.delete(key)
 
     def _count(self, record: Record, sign: int) -> None:
-        self.totals.documents += sign
+        self.totals.documents += sign * (record.role is None or record.offset == len(speaker(record.role, first=True)))
         self.totals.tokens += sign * record.tokens
-        self.totals.passages += sign * _passages(record)
+        if record.indexed and not record.private:
+            self.totals.passages += sign * _passages(record)
+        else:
+            self.totals.unsearched_tokens += sign * record.tokens
         self._table.put_json(b"totals", asdict(self.totals))

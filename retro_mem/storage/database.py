@@ -70,6 +70,15 @@ class Database:
                 self._catalog.close()
                 self._catalog = None
 
+    def remove_files(self) -> None:
+        for file in self.path.glob(f"{_CATALOG}*"):
+            file.unlink()
+
+    def generation(self) -> int:
+        """A number that every commit raises."""
+        with self._lock:
+            return self._latest()
+
     def read(self, work: Callable[[Table], _T]) -> _T:
         with self._lock:
             for _ in range(_LOCK_FREE_TRIES):

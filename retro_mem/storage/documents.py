@@ -10,7 +10,7 @@
 """
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,17 @@ from retro_mem.storage.files import durable, require_size
 from retro_mem.storage.quantized import BLOCK_TOKENS, RANGE_ROWS, rows_for
 
 PART_TOKENS = 4096
+INDEXED_ROLES = None, "user"  # what a model wrote, or was told to be, is never recalled
 _MARK_CHARACTERS = 1024
 _SECTIONS = {"tokens": "<u4", "starts": "<u4", "marks": "<u8", "terms": "<u8", "text": "u1"}
 
 
 @dataclass(frozen=True)
 class Record:
-    """What the catalog knows of a document. Its tokens have the addresses from `address` on."""
+    """What the catalog knows of a document. Its tokens have the addresses from `address` on.
+
+    A turn of a conversation has a `role`, the conversation's name as its id, and its text's `offset` in the transcript.
+    """
 
     id: str
     address: int
@@ -36,6 +40,15 @@ class Record:
     digest: str
     folder: int
     section_bytes: list[int]
+    role: str | None = None
+    offset: int = 0
+    private: bool = False
+    quoted: Sequence[str] = ()
+    """The ids that a reply drew on."""
+
+    @property
+    def indexed(self) -> bool:
+        return self.role in INDEXED_ROLES
 
 
 def addresses(records: Iterable[Record]) -> NDArray[np.int64]:
@@ -89,6 +102,9 @@ class DocumentFiles:
         first, last = start // _MARK_CHARACTERS, -(-end // _MARK_CHARACTERS)
         text = self._text[self._marks[first] : self._marks[last]].tobytes().decode()
         return text[start - first * _MARK_CHARACTERS : end - first * _MARK_CHARACTERS]
+
+    def whole_text(self) -> str:
+        return self.text(0, int(self.starts[-1]))
 
     def block(self, number: int, width: int) -> NDArray[np.uint8]:
         """A quantized block of `width` channels, whose part must be in the cache."""

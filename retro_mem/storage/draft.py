@@ -1,6 +1,5 @@
 """A document on its way into a store: its files fill as the model reads, and nobody else sees them yet."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from retro_mem.storage.documents import PART_TOKENS, part_name
 from retro_mem.storage.files import PRIVATE_FOLDER, durable, private
 from retro_mem.storage.quantized import BLOCK_TOKENS, encode_block
 
+HIDDEN = "hidden"
 _KEYS_AT_ONCE = 16_384
 
 
@@ -33,21 +33,21 @@ class Draft:
         """Flushes from this token on must hold every layer."""
         return min(self._tokens, self.parts.start * PART_TOKENS)
 
-    def take(self, flushed: NDArray[np.float32]) -> None:
-        """The next tokens' keys and values [T, layers, 2, G, D], all on one side of `first_cached`."""
+    def take(self, flushed: NDArray[np.float32], hidden_keys: NDArray[np.float32] | None) -> None:
+        """The next tokens' keys and values [T, layers, 2, G, D], all on one side of `first_cached`, and kNN-LM keys."""
         for number, (layer, head) in enumerate(self._key_heads):
-            with open(self._keys_path(number), "ab", opener=private) as file:
-                file.write(flushed[:, layer, 0, head].tobytes())
+            self._append(number, flushed[:, layer, 0, head])
+        if hidden_keys is not None:
+            self._append(HIDDEN, hidden_keys)
         self._taken += len(flushed)
-        if self._taken > self.first_cached:
+        if self._taken > self.first_cached and self.parts:
             self._cache(flushed.reshape(len(flushed), -1))
 
-    def keys(self, number: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """The keys [T, D] taken for key_heads[number], in batches, each with the position of its first."""
-        path = self._keys_path(number)
-        dim = os.path.getsize(path) // (4 * self._tokens)
-        for start in range(0, self._tokens, _KEYS_AT_ONCE):
-            yield start, np.fromfile(path, np.float32, _KEYS_AT_ONCE * dim, offset=4 * start * dim).reshape(-1, dim)
+    def keys(self, name: int | str, dim: int, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """The first `count` keys of key_heads[name], or HIDDEN, in batches, each with the position of its first."""
+        for start in range(0, count, _KEYS_AT_ONCE):
+            values = min(_KEYS_AT_ONCE, count - start) * dim
+            yield start, np.fromfile(self._keys_path(name), np.float32, values, offset=4 * start * dim).reshape(-1, dim)
 
     def close(self) -> None:
         self._open_part.close()
@@ -65,5 +65,9 @@ class Draft:
             rows = rows[BLOCK_TOKENS:]
         self._unwritten = rows if len(rows) else None
 
-    def _keys_path(self, number: int) -> Path:
-        return self.folder / f"keys-{number}"
+    def _append(self, name: int | str, keys: NDArray[np.float32]) -> None:
+        with open(self._keys_path(name), "ab", opener=private) as file:
+            file.write(keys.tobytes())
+
+    def _keys_path(self, name: int | str) -> Path:
+        return self.folder / f"keys-{name}"

@@ -1,15 +1,19 @@
-"""What a store says about itself. Written once, when the store is made."""
+"""What a store says about itself. Only its format number ever changes."""
 
 import json
-from dataclasses import asdict, dataclass
+import os
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from retro_mem.errors import StoreError
-from retro_mem.storage.files import durable
+import numpy as np
+from numpy.typing import NDArray
 
-FORMAT = 1
-_NAME = "manifest.json"
+from retro_mem.errors import StoreError
+from retro_mem.storage.files import durable, require_size, sync_folder
+
+FORMAT = 2
+_NAME, _PROJECTION = "manifest.json", "projection.bin"
 _KIND = "retro-mem store"
 
 
@@ -39,7 +43,7 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """The model that a store belongs to."""
+    """The model that a store belongs to. `layers` counts those with attention."""
 
     name: str
     revision: str | None
@@ -59,7 +63,7 @@ class ModelRecord:
 
 @dataclass(frozen=True)
 class Head:
-    """A retrieval head: a query head, and the key head that it reads. All count from 0.
+    """A retrieval head: a query head, and the key head that it reads. All count from 0, among attention layers.
 
     `weight` is how often the head found the right block, over its best key's usual lead.
     """
@@ -88,12 +92,47 @@ class Profile:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The projection takes a final hidden state to its kNN-LM key. A store without one keeps no such keys."""
+
     model: ModelRecord
     profile: Profile
+    projection_shape: tuple[int, ...] | None
     format: int = FORMAT
 
-    def write(self, folder: Path) -> None:
-        with durable(folder / _NAME) as file:
+    @property
+    def key_dim(self) -> int:
+        return self.projection_shape[1] if self.projection_shape else 0
+
+    def write(self, folder: Path, projection: NDArray[np.float32] | None) -> None:
+        if projection is not None:
+            with durable(folder / _PROJECTION) as file:
+                file.write(projection.astype("<f4").tobytes())
+        self._write(folder / _NAME)
+
+    def read_projection(self, folder: Path) -> NDArray[np.float32] | None:
+        if self.projection_shape is None:
+            return None
+        require_size(folder / _PROJECTION, 4 * self.projection_shape[0] * self.key_dim)
+        return np.fromfile(folder / _PROJECTION, "<f4").reshape(self.projection_shape)
+
+    def upgraded(self, folder: Path) -> "Manifest":
+        """Marks the store as this release's, before a change that an earlier one would misread. Keep writers out."""
+        if self.format == FORMAT:
+            return self
+        latest, draft = replace(self, format=FORMAT), folder / f"{_NAME}.new"
+        draft.unlink(missing_ok=True)
+        latest._write(draft)
+        os.replace(draft, folder / _NAME)
+        sync_folder(folder)
+        return latest
+
+    @staticmethod
+    def remove(folder: Path) -> None:
+        for name in (_NAME, _PROJECTION):
+            (folder / name).unlink(missing_ok=True)
+
+    def _write(self, path: Path) -> None:
+        with durable(path) as file:
             file.write(json.dumps({"kind": _KIND, **asdict(self)}).encode())
 
     @staticmethod
@@ -106,7 +145,8 @@ class Manifest:
                 raise ValueError(fields["kind"])
             require_known_format(folder, fields["format"])
             model = ModelRecord(**{**fields["model"], "fingerprint": Fingerprint(**fields["model"]["fingerprint"])})
-            return Manifest(model, Profile.from_json(fields["profile"]), fields["format"])
+            shape = fields.get("projection_shape")
+            return Manifest(model, Profile.from_json(fields["profile"]), shape and tuple(shape), fields["format"])
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise StoreError(
                 f"{folder} is not a store: it has no valid {_NAME}. Name a store, or a new or empty folder."

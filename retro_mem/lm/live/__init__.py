@@ -1,0 +1,1 @@
+"""Streams that use every tier: for generating, scoring and chatting."""

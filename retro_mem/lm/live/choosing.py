@@ -1,0 +1,86 @@
+"""Chooses the passages for a live stream. Unlike `ask`, it may choose none: a passage on another topic does harm."""
+
+import re
+
+import numpy as np
+
+from retro_mem.indexers.terms import find_terms
+from retro_mem.kernels.jit import Array
+from retro_mem.lm.engine import Engine
+from retro_mem.lm.passages import Span
+from retro_mem.lm.recall import (
+    asks,
+    close_to_best,
+    in_source_order,
+    recall,
+    recall_by_vote,
+    rounded_off,
+    usual_passages,
+)
+from retro_mem.lm.scope import Scope
+from retro_mem.storage.contents import PASSAGE_TOKENS
+
+CHUNK_PASSAGES = 2
+CUE_TOKENS = 32  # the last tokens, whose queries vote
+_WORDS_TOKENS = 64  # and those whose words do
+_NEIGHBORS = 32
+_SURE_SCORE = 8.0  # a passage that shares no word needs this much from the heads
+_MOST_TURNS, _LEAD_TOKENS = 3, 8
+_CORRECTS = re.compile(
+    r"\b(actually|correction|wrong|mistake|meant|instead|updated?|changed|moved|sorry|now|no longer)\b", re.IGNORECASE
+)
+
+
+def for_chunk(engine: Engine, scope: Scope, recent: list[int], queries: dict[int, Array], count: int) -> list[Span]:
+    """For the tokens to come, in source order. `queries` are those of the last tokens [H, T, D], by layer."""
+    text = engine.encoder.text(recent[-_WORDS_TOKENS:])
+    asked = [queries[head.layer][head.query] for head in scope.store.manifest.profile.heads]
+    return in_source_order(_related(recall_by_vote(scope, text, asked, count, _NEIGHBORS), text))
+
+
+def for_question(engine: Engine, scope: Scope, question: list[int], room_tokens: int) -> list[Span]:
+    """Best first. Turns of a conversation are short, and a later one may correct an earlier, so more of them come."""
+    text, usual = engine.encoder.text(question), usual_passages(engine)
+    if not text.strip() or room_tokens < 1 or not scope.store.read(scope.sources):
+        return []
+    spans = _related(close_to_best(recall(engine, scope, text, question, max(usual, _MOST_TURNS))), text)
+    if usual == 1:  # shown a fact and its correction, a small model mostly repeats the first
+        spans = [span for span in spans if not any(_corrects(other, span, text) for other in spans)]
+    chosen: list[Span] = []
+    for rank, span in enumerate(spans):
+        fits = sum(len(other.addresses) + _LEAD_TOKENS for other in [*chosen, span]) <= room_tokens
+        if fits and (rank < usual or span.files.record.role):
+            chosen.append(span)
+    return rounded_off(chosen, room_tokens - _LEAD_TOKENS * len(chosen))
+
+
+def _corrects(later: Span, earlier: Span, question: str) -> bool:
+    """Whether a later, short turn says that something has changed, and matches the question wherever the other does."""
+    new, old = later.files.record, earlier.files.record
+    if not (new.role and new.id == old.id and old.address < new.address and new.tokens <= PASSAGE_TOKENS):
+        return False
+    said = later.passage().text
+    asked, before, after = (
+        np.concatenate([t.hashes for t in find_terms(x)]) for x in (question, earlier.passage().text, said)
+    )
+    return bool(_CORRECTS.search(said) and not asks(said) and np.isin(np.intersect1d(asked, before), after).all())
+
+
+def introduced(engine: Engine, scope: Scope, spans: list[Span]) -> list[tuple[list[int], Span]]:
+    """In source order, each with the tokens that go before it. A conversation's own turns are marked as such."""
+    ordered, turns = [], 0
+    for number, span in enumerate(in_source_order(spans)):
+        lead = "\n\n" if number else ""
+        if span.files.record.id == scope.conversation:
+            lead, turns = "\nThen I said:\n" if turns else f"{lead}Earlier I said:\n", turns + 1
+        ordered.append((engine.encoder.ids(lead) if lead else [], span))
+    return ordered
+
+
+def _related(spans: list[Span], text: str) -> list[Span]:
+    words = find_terms(text)[0].hashes
+    return [
+        span
+        for span in spans
+        if span.score >= _SURE_SCORE or np.isin(find_terms(span.passage().text)[0].hashes, words).any()
+    ]
