@@ -103,7 +103,7 @@ def full_attention_loss(model, ids, start):
 
 
 def tiers(args):
-    """Tokens past the first window count. The stretches lie a third and two thirds of the way through each text."""
+    """Tokens past the first window count. The stretches are spread evenly through each text."""
     texts = {"book": book(args.data, 14263), "wikitext": read_file(args.data / "wikitext-2" / "wiki.test.raw").text}
     variants, results = [(), ("state",), ("recall",), ("knn",), TIERS], {}
     with empty_memory(window=WINDOW) as memory:
@@ -112,7 +112,7 @@ def tiers(args):
         results["state_fit_s"] = round(time.perf_counter() - start)
         for name, text in texts.items():
             ids = plain_ids(memory._engine, text)
-            stretches = [ids[len(ids) * third // 3 :][:STRETCH] for third in (1, 2)]
+            stretches = [ids[len(ids) * (n + 1) // (args.stretches + 1) :][:STRETCH] for n in range(args.stretches)]
             full = np.mean([full_attention_loss(memory._engine.model, part, WINDOW) for part in stretches])
             found = {v: np.mean([loss_of(memory, part, WINDOW, **only(*v)) for part in stretches]) for v in variants}
             results[name] = {"full attention": round(math.exp(full), 2)} | {
@@ -173,7 +173,7 @@ def knn(args):
         found["no_store"] = loss_of(other, ids, **only("knn"))
         found["pieces_alone"] = np.mean([loss_of(other, piece, **only()) for piece in pieces])
         found["pieces_knn"] = np.mean([loss_of(related, piece, **only("knn")) for piece in pieces])
-        other.add(book(args.data, 3261)[:250_000])
+        other.add(book(args.data, 3261)[:120_000])
         found["unrelated"] = loss_of(other, ids, **only("knn"))
         found["pieces_unrelated"] = np.mean([loss_of(other, piece, **only("knn")) for piece in pieces])
     perplexities = {name: round(math.exp(loss), 3) for name, loss in found.items()}
@@ -258,6 +258,7 @@ def main():
     parser.add_argument("jobs", choices=jobs, nargs="+")
     parser.add_argument("--store-tokens", type=int, help="for knn (default: all of train) and speed (a million)")
     parser.add_argument("--text-tokens", type=int, help="for knn (default: all of test)")
+    parser.add_argument("--stretches", type=int, default=1, help="of each text, for tiers")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     for name in args.jobs:

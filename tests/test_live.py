@@ -60,7 +60,7 @@ def test_every_family_is_stock_inside_the_window_and_resets_recalls_and_resumes_
         stream = stream_of(memory)
         assert stream.logits(ids, last=200).isfinite().all()
         assert stream.resets and len(stream._scope.overlay) >= ids.shape[1] - 256
-        assert (stream._state is None) == stream.bridge.recurrent
+        assert (stream._state is not None) == stream.bridge.splices
         stream.prepare(memory._engine.encoder.ids("\nWho is the lighthouse keeper?"))
         assert "Olafsen" in tokenizer.decode(stream._recent[0])
 
@@ -73,7 +73,7 @@ def test_every_family_is_stock_inside_the_window_and_resets_recalls_and_resumes_
     with Memory(tmp_path / "store", model, tokenizer=tokenizer, window=256) as memory:
         resumed = memory.chat()
         saved, restored = chat._stream.checkpoint(), resumed._stream.checkpoint()
-        assert saved.keys() == restored.keys() > {"ids"}
+        assert saved.keys() == restored.keys() and (len(saved) > 1) == (name != "gpt2")
         assert all(torch.equal(saved[name], restored[name]) for name in saved)
         assert any("Pim" in source.text for source in resumed.say("What is my goat called?", max_new_tokens=2).sources)
 

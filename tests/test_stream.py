@@ -5,6 +5,7 @@ from conftest import tiny_model
 from retro_mem import ModelError
 from retro_mem.lm.bridge import Bridge
 from retro_mem.lm.stream import Stream
+from retro_mem.lm.window import Window
 from retro_mem.lm.writing import continuing
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
@@ -107,6 +108,23 @@ def test_forks_that_read_a_token_at_a_time_leave_each_other_alone(bridge):
         found = [fork.logits(ids[:, 20 + 2 * n + step, None]) for n, fork in enumerate(forks)]
     close(found[0], bridge.model(ids[:, :22]).logits[:, -1:])
     close(found[1], bridge.model(torch.cat([ids[:, :20], ids[:, 22:]], dim=1)).logits[:, -1:])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("rows", "dim", "reach", "slots"), [(1, 64, None, 7), (2, 16, 300, 0), (1, 80, None, 0)])
+@torch.inference_mode()
+def test_the_kernel_for_one_token_attends_as_torch_does(dtype, tolerance, rows, dim, reach, slots, monkeypatch):
+    monkeypatch.setattr("retro_mem.lm.window._BYTES_A_THREAD", 0)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(rows, heads, 601, dim).to(dtype) for heads in (6, 2, 2))
+    window = Window(1, None)
+    window.append(0, k[:, :, slots:-2], v[:, :, slots:-2])
+    if slots:
+        window.put_slots([(k[:, :, :slots], v[:, :, :slots])], torch.randn(1, 6, slots).to(dtype))
+    expected = window.copy().attend(0, *(x[:, :, -2:] for x in (q, k, v)), None, reach)
+    found = [window.attend(0, *(x[:, :, at, None] for x in (q, k, v)), None, reach) for at in (-2, -1)]
+    assert window._rooms[0].suits_kernel
+    torch.testing.assert_close(torch.cat(found, dim=2), expected, atol=tolerance, rtol=tolerance)
 
 
 def test_a_recurrent_state_runs_on_through_resets():

@@ -63,6 +63,20 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_floats(_: Any, array: Any, index: Any) -> Any:
+    """From float32, or from bfloat16 viewed as int16."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, words = context.get_value_type(_FLOATS), ir.VectorType(_I32, LANES)
+        if array.dtype == types.float32:
+            return builder.load(_address(context, builder, signature, args, vector), align=4)
+        halves = builder.load(_address(context, builder, signature, args, ir.VectorType(_I16, LANES)), align=2)
+        return builder.bitcast(builder.shl(builder.zext(halves, words), words([16] * LANES)), vector)
+
+    return _FLOATS(array, types.intp), build
+
+
+@intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)
@@ -115,6 +129,15 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
 def largest(_: Any, vector: Any) -> Any:
     def build(builder: Any, v: Any) -> Any:
         return _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), v, fastmath=("nnan",))
+
+    return _pure(types.float32(_FLOATS), build)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    def build(builder: Any, v: Any) -> Any:
+        zero = ir.FloatType()(0)
+        return _call(builder, "llvm.vector.reduce.fadd.v16f32", zero.type, zero, v, fastmath=("reassoc", "nsz"))
 
     return _pure(types.float32(_FLOATS), build)
 

@@ -2,16 +2,22 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from retro_mem.kernels.attention import add_weighted, logits_of
+from retro_mem.kernels.jit import Array, in_parallel
+from retro_mem.kernels.simd import LANES
 from retro_mem.lm.recurrent import RecurrentState
 
 # The CPU kernel computes masked scores too. In tiles, the early queries are spared the later keys.
 _CPU_QUERIES_AT_ONCE = 192
 _SPARE_TOKENS = 128
+_KERNEL_PLACES, _BYTES_A_THREAD = 512, 2 << 20  # the least for which our kernel, and another thread, pay
 
 
 @dataclass
@@ -21,6 +27,28 @@ class _Room:
     k: Tensor
     v: Tensor
     used: int
+
+    @property
+    def suits_kernel(self) -> bool:
+        fits = self.k.is_cpu and self.k.dtype in (torch.float32, torch.bfloat16) and not self.k.shape[3] % LANES
+        return fits and self.used >= _KERNEL_PLACES
+
+    @cached_property
+    def _arrays(self) -> list[Array]:
+        return [
+            (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).flatten(0, 1).numpy() for x in (self.k, self.v)
+        ]
+
+    def attend(self, q: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+        """For each group's queries [B, G, R, D]."""
+        (k, v), queries = self._arrays, (q.float() * scale).flatten(0, 1).contiguous().numpy()
+        least = _BYTES_A_THREAD // (self.used * k[0, 0].nbytes) + 1
+        logits, output = np.empty((*queries.shape[:2], self.used), np.float32), np.zeros_like(queries)
+        in_parallel(lambda a, b: logits_of(queries[a:b], k[a:b], logits[a:b]), len(k), least)
+        weights = torch.from_numpy(logits).unflatten(0, q.shape[:2])
+        shares = (weights if mask is None else weights.add_(mask)).softmax(-1).flatten(0, 1).numpy()
+        in_parallel(lambda a, b: add_weighted(shares[a:b], v[a:b], output[a:b]), len(k), least)
+        return torch.from_numpy(output).to(q.dtype)
 
 
 class Window:
@@ -92,7 +120,7 @@ class Window:
         room, used = self._rooms[layer], held[0].shape[2]
         if room is None or room.used != used or used == room.k.shape[2]:
             spare = 0, 0, 0, _SPARE_TOKENS
-            room = self._rooms[layer] = _Room(pad(held[0], spare), pad(held[1], spare), used)
+            room = self._rooms[layer] = _Room(pad(held[0], spare).contiguous(), pad(held[1], spare).contiguous(), used)
         room.k.narrow(2, used, 1).copy_(k)
         room.v.narrow(2, used, 1).copy_(v)
         room.used += 1
@@ -109,8 +137,10 @@ class Window:
             mask, groups = self._mask(layer, q, k.shape[2], reach), k.shape[1]
             if mask is not None and mask.shape[1] > 1:
                 mask = mask.view(len(mask), groups, heads // groups, -1)
-            output = scaled_dot_product_attention(q.reshape(rows, groups, -1, dim), k, v, mask, scale=scale)
-            return output.reshape(q.shape)
+            grouped, room = q.reshape(rows, groups, -1, dim), self._rooms[layer]
+            if room is not None and room.suits_kernel:
+                return room.attend(grouped, mask, scale or dim**-0.5).view(q.shape)
+            return scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(q.shape)
         past, step, outputs = k.shape[2] - count, _CPU_QUERIES_AT_ONCE if q.is_cpu else count, []
         for start in range(0, count, step):
             some = q[:, :, start : start + step]

@@ -7,6 +7,7 @@ import numpy as np
 from retro_mem.indexers.terms import find_terms
 from retro_mem.kernels.jit import Array
 from retro_mem.lm.engine import Engine
+from retro_mem.lm.overlay import OVERLAY_ADDRESS
 from retro_mem.lm.passages import Span
 from retro_mem.lm.recall import (
     asks,
@@ -25,6 +26,7 @@ CUE_TOKENS = 32  # the last tokens, whose queries vote
 _WORDS_TOKENS = 64  # and those whose words do
 _NEIGHBORS = 32
 _SURE_SCORE = 8.0  # a passage that shares no word needs this much from the heads
+_SHARED_WORDS, _PHRASE_WORDS = 0.3, 2  # the share needed, and the words that a shared pair of them counts for
 _MOST_TURNS, _LEAD_TOKENS = 3, 8
 _CORRECTS = re.compile(
     r"\b(actually|correction|wrong|mistake|meant|instead|updated?|changed|moved|sorry|now|no longer)\b", re.IGNORECASE
@@ -35,7 +37,8 @@ def for_chunk(engine: Engine, scope: Scope, recent: list[int], queries: dict[int
     """For the tokens to come, in source order. `queries` are those of the last tokens [H, T, D], by layer."""
     text = engine.encoder.text(recent[-_WORDS_TOKENS:])
     asked = [queries[head.layer][head.query] for head in scope.store.manifest.profile.heads]
-    return in_source_order(_related(recall_by_vote(scope, text, asked, count, _NEIGHBORS), text))
+    spans = _related(recall_by_vote(scope, text, asked, count, _NEIGHBORS), text)
+    return in_source_order([s for s in spans if s.addresses.start >= OVERLAY_ADDRESS or _same_subject(s, text)])
 
 
 def for_question(engine: Engine, scope: Scope, question: list[int], room_tokens: int) -> list[Span]:
@@ -75,6 +78,18 @@ def introduced(engine: Engine, scope: Scope, spans: list[Span]) -> list[tuple[li
             lead, turns = "\nThen I said:\n" if turns else f"{lead}Earlier I said:\n", turns + 1
         ordered.append((engine.encoder.ids(lead) if lead else [], span))
     return ordered
+
+
+def _same_subject(span: Span, text: str) -> bool:
+    """A stream's own past is on its subject. A store may not be, and its best passage always shares a word or two."""
+    (words, pairs), (other_words, other_pairs) = find_terms(text), find_terms(span.passage().text)
+    shared, fewer = (
+        len(np.intersect1d(words.hashes, other_words.hashes)),
+        min(len(set(w.hashes)) for w in (words, other_words)),
+    )
+    of_two_words = np.isin(pairs.places, words.places) & np.isin(np.roll(pairs.places, -1), words.places)
+    phrases = len(np.intersect1d(pairs.hashes[:-1][of_two_words[:-1]], other_pairs.hashes))
+    return shared >= min(2, fewer) and shared + _PHRASE_WORDS * phrases >= _SHARED_WORDS * fewer > 0
 
 
 def _related(spans: list[Span], text: str) -> list[Span]:

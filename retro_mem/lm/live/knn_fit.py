@@ -18,6 +18,7 @@ from retro_mem.progress import Advance, progress_bar
 _VERSION = 1
 _CHUNK_TOKENS, _CHUNKS = 256, 16
 _SAMPLES, _SAMPLE_TOKENS = 32, 64
+_SAMPLE_WEIGHT = 6  # a store is taken to be of little help until a text shows otherwise
 _ROUNDS = 40
 
 Scored = tuple[Tensor, Tensor, Tensor]
@@ -82,10 +83,11 @@ def _fit_gate(engine: Engine, progress: bool) -> dict[str, Tensor]:
     successors = ids[1:].cpu().numpy()
 
     def observe(logits: Tensor, hidden: Tensor, following: Tensor, sets: tuple[int, ...]) -> None:
-        for which in sets:
+        for which in sorted(set(sets)):
             neighbors = Neighbors.none(len(logits), tiers.k)
             neighbors.fill(which, project(hidden, projection), index, successors)
             gate.mix(logits, neighbors, following)
+            gate.pending += gate.pending[-1:] * (sets.count(which) - 1)
 
     with progress_bar("Fitting kNN-LM", len(successors) + _SAMPLES * _SAMPLE_TOKENS, progress) as advance:
         lagging: list[Tensor] = []  # as in a live stream, what is still in the window is no neighbor
@@ -95,7 +97,7 @@ def _fit_gate(engine: Engine, progress: bool) -> dict[str, Tensor]:
             if len(lagging) > 1:
                 index.add(project(lagging.pop(0), projection))
         for logits, hidden, following in _samples(engine, advance):
-            observe(logits, hidden, following, (STORE,))
+            observe(logits, hidden, following, (STORE,) * _SAMPLE_WEIGHT)
 
     seen = Evidence.joined(gate.pending)
     for _ in range(_ROUNDS):

@@ -41,7 +41,8 @@ def state_fit(engine: Engine, progress: bool, force: bool = False) -> dict[str, 
 def _fit(engine: Engine, tokens: int, window: int, progress: bool) -> dict[str, Tensor]:
     """The model reads the text with full attention. Each layer is fitted as it is reached, so RAM holds only one."""
     bridge, ids, layers = engine.bridge, row(sample_ids(engine, tokens)), []
-    rotary = bridge.rotary or Rotary(None, [None] * bridge.layers)
+    rotary = bridge.rotary
+    assert rotary is not None, "keys that cannot be moved get no state"
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
         output = bridge.new_window().attend(0, q, k, v, scale, reach)

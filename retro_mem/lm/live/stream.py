@@ -188,8 +188,6 @@ class LiveStream(Stream):
             self._mixer.learn()
         self._generation = self._scope.store.generation()
         stored = (self._recalls or self._mixer is not None) and self._scope.store.totals().tokens > 0
-        if self._recalls and (stored or self.resets or self._held >= self._size):
-            self._size = self._size_with_passages
         if self._held >= self._size or (
             self._recalls and (stored or self.resets or self._front) and self._settle_pinned(sinks=1)
         ):
@@ -224,15 +222,21 @@ class LiveStream(Stream):
                 self._evict(count)
             if spans is None:
                 spans = self._recall() if self._recalls else []
-            front = [span.addresses for span in spans]
+            # Where the context has no room to spare, the window shrinks for the first passages.
+            shrinks = bool(spans) and self._size > self._size_with_passages
+            front = [] if shrinks else [span.addresses for span in spans]
             if count or front != self._front:
                 self._front = front
-                self._restart(self._new_front(spans), keep=self._recent.shape[1] - count)
+                self._restart(self._new_front(spans if front else []), keep=self._recent.shape[1] - count)
+            if shrinks:
+                self._size = self._size_with_passages
+                self._slide(self._chunk if self._held >= self._size else 0, spans)
 
     def _evict(self, count: int) -> None:
         self.resets += 1
         tiers, bridge, ids = self._tiers, self.bridge, self._recent[0].cpu().numpy()
-        own, folds = np.array(self._own), tiers.state and not bridge.recurrent
+        # Keys that hold their positions would pass for recent ones, and recurrent layers have a state of their own.
+        own, folds = np.array(self._own), tiers.state and bridge.splices
         hidden = self._take_oldest(count)
         if not (folds or tiers.recall or self._mixer):
             return
@@ -290,12 +294,12 @@ class LiveStream(Stream):
                 [keys_and_values(engine, s.ids) if x is None else x for s, x in zip(spans, stored, strict=True)]
             )
             front.splice(kv[None], [len(kv)])
-        if self._state is not None:
+        if self._state is not None and rotary is not None:
             keys, values, biases = (
                 x.to(self.bridge.model.dtype) for x in self._state.slots(state_fit(engine, self._progress))
             )
             slots = [
-                (k[None] if rotary is None else rotary.put_all_at(layer, k[None], len(front.window)), v[None])
+                (rotary.put_all_at(layer, k[None], len(front.window)), v[None])
                 for layer, (k, v) in enumerate(zip(keys, values, strict=True))
             ]
             front.window.put_slots(slots, biases)
