@@ -121,6 +121,8 @@ def main():
     parser.add_argument("kind", choices=METRICS)
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--only", default="", help="the peers whose names hold this, for a quick repeat")
+    parser.add_argument("--lists", type=int, help="where the sweep starts (default: 1024, or 4096 at 1M)")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
 
@@ -145,7 +147,8 @@ def main():
         return np.log(list(sides[peer.name].get("queries_per_s", {0: 1}).values())).mean()
 
     # The fastest peer with lists also gets half and twice as many, and so on for as long as that pays.
-    makers, usual = peers(keys, transform.code_dim), 1024 if len(keys) < 500_000 else 4096
+    makers = [make for make in peers(keys, transform.code_dim) if args.only in make(1).name]
+    usual = args.lists or (1024 if len(keys) < 500_000 else 4096)
     speeds = {make: speed(make, usual) for make in makers}
     fastest = max((make for make in makers if make(1).name != make(2).name), key=speeds.get)
     for factor in (0.5, 2):
@@ -159,7 +162,8 @@ def main():
         ratios[case] = {"ratio": round(ours / rates[fastest][case], 2), "against": fastest}
         print(case, ratios[case])
     results = {"keys": list(keys.shape), "code_dim": transform.code_dim, "ratios": ratios, "sides": sides}
-    save_results(f"index-{args.kind}-{args.size}", results, args.results, ("numba", "faiss-cpu", "scann"))
+    name = f"{'repeat' if args.only else 'index'}-{args.kind}-{args.size}"
+    save_results(name, results, args.results, ("numba", "faiss-cpu", "scann"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Redraws the docs' figures from docs/results."""
 
 import json
+import re
 
 import matplotlib.pyplot as plt
 from common import RESULTS
@@ -28,9 +29,12 @@ def index():
     figure, axes = plt.subplots(-(-len(paths) // 2), 2, figsize=(11, 4 * -(-len(paths) // 2)), layout="constrained")
     for ax, path in zip(axes.flat, paths, strict=False):
         results = json.loads(path.read_text())
-        for (name, side), color in zip(results["sides"].items(), [OURS, *OTHERS], strict=False):
-            if "curve" in side:
-                ax.plot(*zip(*side["curve"], strict=True), "o-", color=color, label=name, markersize=3)
+        sides = {name: side for name, side in results["sides"].items() if "curve" in side}
+        # Of the peers that differ in their number of lists alone, the fastest is drawn.
+        by_speed = sorted(sides, key=lambda name, sides=sides: sides[name]["queries_per_s"]["batch 4000, 1 threads"])
+        fastest = {re.sub(r"IVF\d+", "", name): name for name in by_speed}.values()
+        for name, color in zip([name for name in sides if name in fastest], [OURS, *OTHERS], strict=False):
+            ax.plot(*zip(*sides[name]["curve"], strict=True), "o-", color=color, label=name, markersize=3)
         count, dim = results["keys"]
         ax.axvline(0.9, color="black", linewidth=0.5)
         ax.set(title=f"{KINDS[path.stem.split('-')[1]]}: {count:,} of {dim} dimensions", yscale="log", xlim=(0.7, 1))

@@ -22,8 +22,7 @@ from retro_mem.lm.scope import Scope
 from retro_mem.storage.contents import PASSAGE_TOKENS
 
 CHUNK_PASSAGES = 2
-CUE_TOKENS = 32  # the last tokens, whose queries vote
-_WORDS_TOKENS = 64  # and those whose words do
+_WORDS_TOKENS = 64  # the last tokens, whose words vote
 _NEIGHBORS = 32
 _SURE_SCORE = 8.0  # a passage that shares no word needs this much from the heads
 _SHARED_WORDS, _PHRASE_WORDS = 0.3, 2  # the share needed, and the words that a shared pair of them counts for
@@ -33,11 +32,10 @@ _CORRECTS = re.compile(
 )
 
 
-def for_chunk(engine: Engine, scope: Scope, recent: list[int], queries: dict[int, Array], count: int) -> list[Span]:
-    """For the tokens to come, in source order. `queries` are those of the last tokens [H, T, D], by layer."""
+def for_chunk(engine: Engine, scope: Scope, recent: list[int], queries: list[Array], count: int) -> list[Span]:
+    """For the tokens to come, in source order. `queries` are each head's for the last tokens [T, D]."""
     text = engine.encoder.text(recent[-_WORDS_TOKENS:])
-    asked = [queries[head.layer][head.query] for head in scope.store.manifest.profile.heads]
-    spans = _related(recall_by_vote(scope, text, asked, count, _NEIGHBORS), text)
+    spans = _related(recall_by_vote(scope, text, queries, count, _NEIGHBORS), text)
     return in_source_order([s for s in spans if s.addresses.start >= OVERLAY_ADDRESS or _same_subject(s, text)])
 
 
@@ -69,24 +67,11 @@ def _corrects(later: Span, earlier: Span, question: str) -> bool:
     return bool(_CORRECTS.search(said) and not asks(said) and np.isin(np.intersect1d(asked, before), after).all())
 
 
-def introduced(engine: Engine, scope: Scope, spans: list[Span]) -> list[tuple[list[int], Span]]:
-    """In source order, each with the tokens that go before it. A conversation's own turns are marked as such."""
-    ordered, turns = [], 0
-    for number, span in enumerate(in_source_order(spans)):
-        lead = "\n\n" if number else ""
-        if span.files.record.id == scope.conversation:
-            lead, turns = "\nThen I said:\n" if turns else f"{lead}Earlier I said:\n", turns + 1
-        ordered.append((engine.encoder.ids(lead) if lead else [], span))
-    return ordered
-
-
 def _same_subject(span: Span, text: str) -> bool:
     """A stream's own past is on its subject. A store may not be, and its best passage always shares a word or two."""
     (words, pairs), (other_words, other_pairs) = find_terms(text), find_terms(span.passage().text)
-    shared, fewer = (
-        len(np.intersect1d(words.hashes, other_words.hashes)),
-        min(len(set(w.hashes)) for w in (words, other_words)),
-    )
+    shared = len(np.intersect1d(words.hashes, other_words.hashes))
+    fewer = min(len(set(words.hashes)), len(set(other_words.hashes)))
     of_two_words = np.isin(pairs.places, words.places) & np.isin(np.roll(pairs.places, -1), words.places)
     phrases = len(np.intersect1d(pairs.hashes[:-1][of_two_words[:-1]], other_pairs.hashes))
     return shared >= min(2, fewer) and shared + _PHRASE_WORDS * phrases >= _SHARED_WORDS * fewer > 0

@@ -1,7 +1,6 @@
 """A stream with every tier: window, state, recall and kNN-LM."""
 
 import copy
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
@@ -13,7 +12,8 @@ from torch import Tensor
 from retro_mem.errors import ModelError
 from retro_mem.lm.bridge import Attend, Output
 from retro_mem.lm.engine import Engine, row
-from retro_mem.lm.live import choosing
+from retro_mem.lm.live import choosing, placing
+from retro_mem.lm.live.cue import CUE_TOKENS, Cue
 from retro_mem.lm.live.mixer import Mixer
 from retro_mem.lm.live.question import Question, find_all, question_in_prompt
 from retro_mem.lm.live.state import State
@@ -22,8 +22,6 @@ from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.live.trail import Trail
 from retro_mem.lm.overlay import OVERLAY_ADDRESS, Overlay
 from retro_mem.lm.passages import Span
-from retro_mem.lm.reading import keys_and_values
-from retro_mem.lm.recall import at_hand
 from retro_mem.lm.scope import Scope
 from retro_mem.lm.stream import Stream
 from retro_mem.lm.window import Window
@@ -64,10 +62,7 @@ class LiveStream(Stream):
         self._own = [False] * self._recent.shape[1]  # which recent tokens are to be flushed: no passage's are
         self._hidden = []  # of those
         heads = scope.store.manifest.profile.heads if tiers.recall else ()
-        self._asked: dict[int, deque[tuple[Tensor, int, float | None]]] = {
-            head.layer: deque(maxlen=choosing.CUE_TOKENS) for head in heads
-        }
-        self._recalls = bool(heads)
+        self._cue, self._recalls = Cue(heads), bool(heads)
         self._due, self._generation = 0, -1  # tokens left in this chunk, and the store's commit when it began
 
     def branch(self, scope: Scope, tiers: Tiers, trail: Trail) -> Self:
@@ -106,15 +101,10 @@ class LiveStream(Stream):
 
     def _insert_passages(self, spans: list[Span], again: list[int], following: int, after: bool) -> None:
         engine = self._engine
-        parts: list[tuple[list[int], Tensor | None]] = [(engine.separator, None)] * after
+        parts: list[placing.Part] = [(engine.separator, None)] * after
         if not self._seen:  # stored keys were read after a first token, on which attention rests
             parts.append((engine.template.prefix[:1], None))
-        for lead, span in choosing.introduced(engine, self._scope, spans):
-            if self.bridge.splices and engine.template.prefix and not span.files.record.role:
-                parts += [(lead, None), (span.ids.tolist(), at_hand(engine, span))]
-            else:
-                parts.append((lead + span.ids.tolist(), None))
-        parts.append((again or engine.separator, None))
+        parts += [*placing.in_line(engine, spans, self._scope.conversation), (again or engine.separator, None)]
         self._slide(sum(len(ids) for ids, _ in parts) + following, [])
         self._note(spans)
         for ids, stored in parts:
@@ -179,7 +169,7 @@ class LiveStream(Stream):
 
     def _recall_in_line(self) -> None:
         """With no attention, the only way to a new passage is to read it, and then the last tokens again."""
-        last = self._recent[0, -choosing.CUE_TOKENS :].tolist()
+        last = self._recent[0, -CUE_TOKENS:].tolist()
         if spans := choosing.for_question(self._engine, self._scope, last, self.most_pinned):
             self._insert_passages(spans, self._engine.separator + last, following=1, after=True)
 
@@ -269,41 +259,13 @@ class LiveStream(Stream):
         return Overlay(self._engine.encoder, heads, manifest.model.head_dim, key_dim, channels)
 
     def _recall(self) -> list[Span]:
-        queries = {}
-        for layer, steps in self._asked.items():
-            parts: list[Tensor] = []
-            while steps and sum(part.shape[2] for part in parts) < choosing.CUE_TOKENS:
-                if len(parts) == len(steps):
-                    break
-                parts.insert(0, self._asking(layer, *steps[-1 - len(parts)]))
-            if not parts:
-                return []
-            queries[layer] = torch.cat(parts, dim=2)[0, :, -choosing.CUE_TOKENS :].cpu().numpy()
-        return choosing.for_chunk(self._engine, self._scope, self._recent[0].tolist(), queries, self._passages)
+        queries, recent = self._cue.queries(self._asking), self._recent[0].tolist()
+        return choosing.for_chunk(self._engine, self._scope, recent, queries, self._passages) if queries else []
 
     def _new_front(self, spans: list[Span]) -> Window:
-        """The slots, the pinned tokens and the passages."""
-        engine, rotary, front = self._engine, self.bridge.rotary, Stream(self.bridge)
-        front.window = self._pinned.copy()
         self._note(spans)
-        if spans and rotary is None:
-            front.read(row(np.concatenate([span.ids for span in spans])))
-        elif spans:
-            stored = [at_hand(engine, span) for span in spans]
-            kv = torch.cat(
-                [keys_and_values(engine, s.ids) if x is None else x for s, x in zip(spans, stored, strict=True)]
-            )
-            front.splice(kv[None], [len(kv)])
-        if self._state is not None and rotary is not None:
-            keys, values, biases = (
-                x.to(self.bridge.model.dtype) for x in self._state.slots(state_fit(engine, self._progress))
-            )
-            slots = [
-                (rotary.put_all_at(layer, k[None], len(front.window)), v[None])
-                for layer, (k, v) in enumerate(zip(keys, values, strict=True))
-            ]
-            front.window.put_slots(slots, biases)
-        return front.window
+        slots = self._state.slots(state_fit(self._engine, self._progress)) if self._state else None
+        return placing.front(self._engine, self._pinned, spans, slots)
 
     def _note(self, spans: list[Span]) -> None:
         for span in spans:
@@ -314,9 +276,7 @@ class LiveStream(Stream):
         window, start = self.window, len(self.window)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
-            if layer in self._asked:
-                skipped = max(0, q.shape[2] - choosing.CUE_TOKENS)
-                self._asked[layer].append((q[:, :, skipped:].clone(), start + skipped, scale))
+            self._cue.note(layer, q, start, scale)
             return window.attend(layer, q, k, v, scale, reach)
 
         return attend
