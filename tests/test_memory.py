@@ -206,7 +206,7 @@ def test_a_store_of_each_format_opens_whole(tmp_path, model, format):
         archive.extractall(tmp_path / "store")
     with Memory(tmp_path / "store", model) as memory:
         assert [document.id for document in memory.documents()] == ["almanac", "café", "talk"][: format + 1]
-        assert memory.generate("On day 17 the market sold", max_new_tokens=2).text.startswith(" walnut")
+        assert memory.generate("The café opens at", max_new_tokens=1).text == " seven"
         if format > 1:
             assert memory.text("talk").startswith("User: My goat is called Pim.\n\nAssistant: ")
             assert "Pim" in memory.chat("talk").say("What is my goat called?", max_new_tokens=1).sources[0].text
