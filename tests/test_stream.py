@@ -163,7 +163,7 @@ def test_generation_runs_past_the_window_and_leaves_the_model_as_it_was(bridge):
     assert written.shape == (1, 1170)
     assert (model.config._attn_implementation, set(vars(model))) == before
     assert model.training
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert not any(module._forward_pre_hooks or "forward" in vars(module) for module in model.modules())
     model.eval()
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from retro_mem.errors import ModelError
+from retro_mem.lm.linear import plain_linears, threaded
 from retro_mem.lm.loading import context_tokens
 from retro_mem.lm.recurrent import RecurrentState
 from retro_mem.lm.rotary import Rotary
@@ -84,6 +85,7 @@ class Bridge:
         self.stock_forward = getattr(model.forward, "stock", model.forward)  # another memory may be attached
         self._numbers: dict[int, int] = {}  # of the attention layers, by the model's own
         self._stepwise = False
+        self._linears = plain_linears(model)
         self.positions = min(context_tokens(model.config) or sys.maxsize, window + _POSITIONS_PAST_WINDOW)
         try:
             self.recurrent = RecurrentState.is_needed(self._config)
@@ -137,12 +139,14 @@ class Bridge:
                 raise StopForward
             return inputs[0][:, -last:]
 
+        lone = ids.numel() == 1 and ids.is_cpu and self.model.dtype == torch.float32
         token = _attend.set((attend, self._numbers))
         try:
             with (
                 self.running(),
                 _setting(self._config, "_attn_implementation", _IMPLEMENTATION),
                 self.model.get_output_embeddings().register_forward_pre_hook(before_logits),
+                threaded(self._linears if lone else []),
                 suppress(StopForward),
             ):
                 options: dict[str, Any] = {"use_cache": False}
