@@ -8,6 +8,7 @@ from retro_mem.lm.bridge import Bridge
 
 SECRET = "The vault opens with quartz marmalade."
 ASKED = "What does the vault open with?"
+UNANSWERED = "<|im_end|>\n<|im_start|>assistant\n<|im_end|>"
 
 
 @pytest.fixture
@@ -97,14 +98,13 @@ def test_forgetting_names_who_quoted_and_clears_their_saved_state(memory, prose)
     memory.add(SECRET, id="secret")
     quoting = say(chat, ASKED)
     assert "secret" in documents_of(quoting.sources)
-    assert quoting.text in window_of(memory, chat)
+    assert ASKED + UNANSWERED not in window_of(memory, chat)
 
     assert memory.forget("secret") == ["asker"]
     assert not list(memory._store.path.rglob("checkpoint"))
     assert "secret" not in documents_of(say(chat, "And the vault?").sources)
     for resumed in (chat, memory.chat("asker")):
-        assert quoting.text not in window_of(memory, resumed)
-        assert ASKED in window_of(memory, resumed)
+        assert ASKED + UNANSWERED in window_of(memory, resumed)
 
 
 def test_a_source_forgotten_while_the_reply_is_written_stays_out_of_the_window(memory):

@@ -50,6 +50,7 @@ def test_every_family_is_stock_inside_the_window_and_resets_recalls_and_resumes_
     for constant in ("_CHUNKS", "_SAMPLES"):
         monkeypatch.setattr(knn_fit, constant, 4)
     monkeypatch.setattr(state_fit, "_STEPS", 3)
+    monkeypatch.setattr("retro_mem.lm.recall._LIKELIHOOD_WEIGHT", 0)  # random weights rerank at random
     monkeypatch.setattr("retro_mem.lm.calibration._BLOCKS", 16)
     family, changes = FAMILIES[name]
     model = tiny_model(family, **changes)
