@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from retro_mem.lm.passages import Passage
     from retro_mem.memory import Memory
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `retro-mem --help` and the indexes do not wait for torch.
 _LAZY = {

@@ -12,28 +12,25 @@ from retro_mem.corpus.documents import Document
 from retro_mem.errors import InvalidInput
 from retro_mem.indexers.inputs import as_count
 from retro_mem.lm.adding import Added, add_texts, already_stored
-from retro_mem.lm.answering import Answer, answer
-from retro_mem.lm.calibration import profile_for
+from retro_mem.lm.answering import MAX_ANSWER_TOKENS, Answer, answer
+from retro_mem.lm.creating import create_store, engine_for
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.live.attach import attached
 from retro_mem.lm.live.chat import Chat
 from retro_mem.lm.live.generating import Generation, generate
-from retro_mem.lm.live.knn_fit import projection_fit
 from retro_mem.lm.live.scoring import perplexity
 from retro_mem.lm.live.stream import LiveStream
 from retro_mem.lm.live.tiers import Tiers
-from retro_mem.lm.loading import DEFAULT_MODEL, canonical_name, load
+from retro_mem.lm.loading import DEFAULT_MODEL, load
 from retro_mem.lm.passages import Passage
 from retro_mem.lm.recall import recall
 from retro_mem.lm.scope import Scope
 from retro_mem.lm.writing import OnText, Sampling
 from retro_mem.storage.database import is_vacant
-from retro_mem.storage.manifest import Manifest
 from retro_mem.store import DocumentInfo, Store
 from retro_mem.text import require_text
 
 MAX_RESULTS = 200
-MAX_ANSWER_TOKENS = 8192
 
 
 class Memory:
@@ -69,25 +66,15 @@ class Memory:
         self._is_new, self._made_folder = is_vacant(path), not path.exists()
         if self._is_new:
             self._engine = self._load(DEFAULT_MODEL if model is None else model, None)
-            projection = projection_fit(self._engine, progress).cpu().numpy() if knn_lm else None
-            shape = None if projection is None else projection.shape
-            Store.create(path, Manifest(self._engine.record, profile_for(self._engine, progress), shape), projection)
-            self._engine.require_same(Manifest.read(path).model, path)  # another process may have been first
+            create_store(self._engine, path, knn_lm, progress)
         elif model is not None:
-            self._engine = self._load_for(path, model)
+            self._engine = engine_for(path, model, self._load)
         self._store = Store(path)
 
     @cached_property
     def _engine(self) -> Engine:
         """The store's own model, loaded when it is first needed."""
-        return self._load_for(self._store.path, self._store.manifest.model.name)
-
-    def _load_for(self, path: Path, model: Any) -> Engine:
-        built_with = Manifest.read(path).model
-        same_name = isinstance(model, str | os.PathLike) and canonical_name(model) == built_with.name
-        engine = self._load(model, built_with.revision if same_name else None)
-        engine.require_same(built_with, path)
-        return engine
+        return engine_for(self._store.path, None, self._load)
 
     def add(self, text: str, id: str | None = None) -> Added:
         """Stores a text, in place of any other with that id. It is durable and searchable on return."""
@@ -139,8 +126,8 @@ class Memory:
     ) -> Answer:
         """Answers from the best k passages, or as many as suit the model. `on_text` gets each new piece of text."""
         require_text(question, "The question")
-        sampling = Sampling(as_count(max_new_tokens, "max_new_tokens", MAX_ANSWER_TOKENS))
-        return answer(self._engine, self._scope(documents), question, k, sampling, on_text)
+        max_new_tokens = as_count(max_new_tokens, "max_new_tokens", MAX_ANSWER_TOKENS)
+        return answer(self._engine, self._scope(documents), question, k, max_new_tokens, on_text)
 
     def generate(
         self,

@@ -1,4 +1,4 @@
-"""Sizes and times as people write them."""
+"""Sizes, lengths and times as people write them."""
 
 import re
 
@@ -14,6 +14,18 @@ def parse_size(text: str) -> int:
         raise InvalidInput(f"{text!r} is not a size. Write it like 500MB or 4GB.")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def parse_tokens(length: int | str) -> int:
+    """From 4096, "32k" or "1M". A k is 1,024, as in the lengths of contexts."""
+    match = re.fullmatch(r"(\d{1,12}) ?([km]?)", str(length).strip().lower())
+    if match is None or not int(match[1]):
+        raise InvalidInput(f"{length!r} is not a length in tokens. Write it like 4096, 32k or 1M.")
+    return int(match[1]) << 10 * ("", "k", "m").index(match[2])
+
+
+def format_tokens(tokens: int) -> str:
+    return f"{tokens >> 20}M" if not tokens % (1 << 20) else f"{tokens >> 10}k" if not tokens % 1024 else f"{tokens:,}"
 
 
 def format_size(size_bytes: int) -> str:

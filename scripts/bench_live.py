@@ -21,6 +21,7 @@ from bench_book import anonymous_mb
 from common import RESULTS, SMALL_MODEL, save_results
 
 from retro_mem import Document, Memory, read_file
+from retro_mem.evaluation.tiers import full_losses
 from retro_mem.indexers.tuning import EXACT
 from retro_mem.lm.engine import row
 from retro_mem.lm.live.generating import plain_ids
@@ -93,15 +94,6 @@ def fill(memory, documents, tokens):
             memory.add_all([document])
 
 
-@torch.inference_mode()
-def full_attention_loss(model, ids, start):
-    hidden = model.base_model(input_ids=row(ids[:-1]), use_cache=False).last_hidden_state[0]
-    parts = zip(hidden[start:].split(512), row(ids)[0, start + 1 :].split(512), strict=True)
-    return float(
-        torch.cat([torch.nn.functional.cross_entropy(model.lm_head(h), t, reduction="none") for h, t in parts]).mean()
-    )
-
-
 def tiers(args):
     """Tokens past the first window count. The stretches are spread evenly through each text."""
     texts = {"book": book(args.data, 14263), "wikitext": read_file(args.data / "wikitext-2" / "wiki.test.raw").text}
@@ -113,7 +105,7 @@ def tiers(args):
         for name, text in texts.items():
             ids = plain_ids(memory._engine, text)
             stretches = [ids[len(ids) * (n + 1) // (args.stretches + 1) :][:STRETCH] for n in range(args.stretches)]
-            full = np.mean([full_attention_loss(memory._engine.model, part, WINDOW) for part in stretches])
+            full = np.mean([torch.cat(list(full_losses(memory._engine, part)))[WINDOW:].mean() for part in stretches])
             found = {v: np.mean([loss_of(memory, part, WINDOW, **only(*v)) for part in stretches]) for v in variants}
             results[name] = {"full attention": round(math.exp(full), 2)} | {
                 " + ".join(("window", *variant)): {
@@ -195,7 +187,7 @@ class Clock:
 
 def speed(args):
     """Ours reads an 8k prompt, so its window is full. Its 256 tokens include two resets and two recalls."""
-    with Memory(args.stores / "books.mem", SMALL_MODEL) as memory:
+    with Memory(args.store or args.stores / "books.mem", SMALL_MODEL) as memory:
         engine, text = memory._engine, book(args.data, 14263)
         for number in ("2600-0", "2701-0"):
             fill(memory, in_parts(book(args.data, number), number, 100_000), args.store_tokens or 1_000_000)
@@ -257,6 +249,7 @@ def main():
     parser.add_argument("stores", type=Path)
     parser.add_argument("jobs", choices=jobs, nargs="+")
     parser.add_argument("--store-tokens", type=int, help="for knn (default: all of train) and speed (a million)")
+    parser.add_argument("--store", type=Path, help="for speed: one that has been filled already, and may be added to")
     parser.add_argument("--text-tokens", type=int, help="for knn (default: all of test)")
     parser.add_argument("--stretches", type=int, default=1, help="of each text, for tiers")
     parser.add_argument("--results", type=Path, default=RESULTS)

@@ -153,8 +153,10 @@ def test_quick_commands_import_neither_torch_nor_numba(store, args):
 
 
 def test_the_manual_names_every_command_and_option():
-    manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8")
-    for name, command in main.commands.items():
+    pages = (Path(__file__).parent.parent / "docs" / name for name in ("cli.md", "evaluation.md"))
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
+    evaluations = {f"eval {name}": command for name, command in main.commands["eval"].commands.items()}
+    for name, command in (main.commands | evaluations).items():
         assert f"retro-mem {name}" in manual
         for option in (p.opts[-1] for p in command.params if p.opts[-1].startswith("-")):
             assert option in manual
@@ -183,3 +185,16 @@ def test_a_chat_remembers_resumes_and_is_named_when_its_source_is_forgotten(run,
     assert [document["id"] for document in json.loads(run("list", store, "--json").stdout)][1:] == [added["id"], "talk"]
     assert "conversation talk" in run("forget", store, added["id"]).stderr
     assert run("forget", store, "talk").stdout == "forgot talk\n"
+
+
+def test_eval_prints_tables_or_json_and_writes_over_nothing_but_a_report(run, tiny_folder):
+    Path("q.json").write_text(json.dumps({"document": NOTE, "question": "When does it close?", "answers": ["noon"]}))
+    command = "eval", "qa", "q.json", "-m", tiny_folder, "--methods", "memory,bm25", "--max-new-tokens", 1
+    report = json.loads(run(*command, "--json", "-o", "r.json", "-o", "r.html").stdout)
+    assert report == json.loads(Path("r.json").read_text())
+    assert [figures["evidence_recall"] for figures in report["methods"].values()] == [100, 100]
+    assert re.search(r"^bm25 +1 .* 100\.0$", run(*command, "-o", "r.json", "-o", "r.html").stdout, re.MULTILINE)
+    for wrong in ("-o", "q.json"), ("-o", "missing/r.html"), ("-o", "r.txt"):
+        assert run(*command, *wrong).exit_code == 2
+    assert "no method 'bm52'" in run(*command, "--methods", "bm52").stderr
+    assert "needs --paper" in run("eval", "ppl", "q.json", "--stride", 8).stderr

@@ -34,6 +34,11 @@ def text_argument(argument: str) -> str:
     return read_text(sys.stdin.buffer, "Standard input", "utf-8") if argument == "-" else argument
 
 
+def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Removes some options, and returns those of them that were given."""
+    return {name: value for name in names if (value := options.pop(name, None)) is not None}
+
+
 def option_group(*options: Callable[[Any], Any]) -> Callable[[_F], _F]:
     def decorate(command: _F) -> _F:
         for option in options:

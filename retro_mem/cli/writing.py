@@ -17,6 +17,7 @@ from retro_mem.cli.options import (
     option_group,
     store_argument,
     stored_ids,
+    take,
     text_argument,
 )
 from retro_mem.cli.output import echo, echo_json, echo_passages, printable
@@ -48,11 +49,6 @@ _tier_options = option_group(
 )
 
 
-def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """Removes some options, and returns those of them that were given."""
-    return {name: value for name in names if (value := options.pop(name)) is not None}
-
-
 def _stream(piece: str) -> None:
     echo(piece, end="")
 
@@ -77,7 +73,7 @@ def generate(
     \b
     retro-mem generate notes.mem "The policy says" --sources
     """
-    given = _take(options, _SAMPLING + _TIERS)
+    given = take(options, _SAMPLING + _TIERS)
     with open_memory(store, create=False, **options) as memory:
         documents = stored_ids(store, names) or None
         result = memory.generate(
@@ -119,7 +115,7 @@ def chat(
     \b
     retro-mem chat notes.mem --conversation plans
     """
-    sampling, tiers = _take(options, _SAMPLING), _take(options, _TIERS)
+    sampling, tiers = take(options, _SAMPLING), take(options, _TIERS)
     with open_memory(store, create=True, **options) as memory:
         documents = stored_ids(store, names) or None
         talk = memory.chat(conversation, system=system, share=share, documents=documents, **tiers)

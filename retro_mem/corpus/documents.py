@@ -4,6 +4,8 @@ import hashlib
 import io
 import os
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -33,13 +35,19 @@ def file_id(path: str | os.PathLike[str]) -> str:
 
 
 def read_file(path: str | os.PathLike[str], id: str | None = None, encoding: str = "utf-8") -> Document:
+    with opened(path) as file:
+        return Document(read_text(file, str(path), encoding), id or file_id(path))
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if os.path.isdir(path):
         raise InvalidInput(f"{path} is a folder. Name the files in it.")
     try:
         with open(path, "rb") as file:
-            return Document(read_text(file, str(path), encoding), id or file_id(path))
+            yield file
     except OSError as error:
-        raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from error
+        raise InvalidInput(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def read_text(file: BinaryIO, name: str, encoding: str) -> str:

@@ -51,7 +51,10 @@ class Engine:
     @cached_property
     def prefix(self) -> Stream:
         """The stream that every other is forked from."""
-        stream = Stream(self.bridge)
+        return self.new_prefix()
+
+    def new_prefix(self, capacity: int | None = None) -> Stream:
+        stream = Stream(self.bridge, capacity)
         stream.read(row(self._prefix_ids))
         return stream
 

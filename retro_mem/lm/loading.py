@@ -81,7 +81,7 @@ def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: A
     """`model` is a hub name, a folder, or a loaded model, which is left where and as it is."""
     if isinstance(model, str | os.PathLike):
         name, device = canonical_name(model), choose_device(device)
-        model = _pretrained(AutoModelForCausalLM, name, revision, dtype=choose_dtype(dtype, device)).to(device)
+        model = pretrained(AutoModelForCausalLM, name, revision, dtype=choose_dtype(dtype, device)).to(device)
     elif not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise InvalidInput(
             f"A model is a name, a folder or a loaded causal language model, not {type(model).__name__}."
@@ -93,11 +93,11 @@ def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: A
         if not name and tokenizer is None:
             raise ModelError("This model was not loaded from a name or a folder, so pass its tokenizer too.")
     if tokenizer is None:
-        tokenizer = _pretrained(AutoTokenizer, name, revision)
+        tokenizer = pretrained(AutoTokenizer, name, revision)
     return Loaded(model, tokenizer, name or f"an unnamed {type(model).__name__}", revision or _cached_revision(name))
 
 
-def _pretrained(auto: Any, name: str, revision: str | None, **options: Any) -> Any:
+def pretrained(auto: Any, name: str, revision: str | None, **options: Any) -> Any:
     """From the local cache if it is there, so that nothing waits on a network."""
     options.update(revision=revision or "main", trust_remote_code=False)
     with suppress(Exception), _no_progress_bars():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
 from retro_mem.storage.contents import PASSAGE_TOKENS
@@ -16,8 +17,8 @@ _BEFORE_CENTRE = 56  # an answer follows the question's words a little more ofte
 ROUNDING_TOKENS = 64  # the most that a passage grows at each end for answering
 
 # Each pattern ends where a paragraph, a sentence or a word starts.
-_PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*(?=\S)")
-_SENTENCE = re.compile(r"""[.!?]["'”’)]*\s+(?=\S)|[。！？]""")  # noqa: RUF001
+PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*(?=\S)")
+SENTENCE = re.compile(r"""[.!?]["'”’)]*\s+(?=\S)|[。！？]""")  # noqa: RUF001
 _WORD = re.compile(r"\s(?=\S)")
 
 Breaks = Sequence[tuple[re.Pattern[str], int, int]]
@@ -59,6 +60,8 @@ class Span:
     blocks: dict[int, NDArray[np.uint8]] | None = None
     reread: Any = None
     """Their keys and values, where the cache had none and the model has read them again."""
+    emphasis: NDArray[Any] | None = None
+    """For each token, what is added to the logits of the question's and the answer's attention to it."""
 
     @property
     def ids(self) -> NDArray[Any]:
@@ -87,12 +90,10 @@ class Span:
         start, stop = self.start, self.stop
         if start > 0:
             start = _nearest_break(
-                self.files, start, [(_PARAGRAPH, growth, inward), (_SENTENCE, growth // 2, inward // 4)]
+                self.files, start, [(PARAGRAPH, growth, inward), (SENTENCE, growth // 2, inward // 4)]
             )
         if stop < self.files.record.tokens:
-            stop = _nearest_break(
-                self.files, stop, [(_PARAGRAPH, inward, growth), (_SENTENCE, inward // 2, growth // 2)]
-            )
+            stop = _nearest_break(self.files, stop, [(PARAGRAPH, inward, growth), (SENTENCE, inward // 2, growth // 2)])
         while stop - start > 1 and self.files.text(*self.files.starts[stop - 1 : stop + 1].tolist()).isspace():
             stop -= 1
         self._move(start, stop)
@@ -136,23 +137,26 @@ def span_around(files: Files, centre: int, score: float) -> Span:
     if start <= 24:
         start = 0
     elif start < last_start:
-        start = _nearest_break(files, start, [(_PARAGRAPH, 24, 24), (_SENTENCE, 16, 16), (_WORD, 4, 4)])
+        start = _nearest_break(files, start, [(PARAGRAPH, 24, 24), (SENTENCE, 16, 16), (_WORD, 4, 4)])
     stop = min(start + PASSAGE_TOKENS, files.record.tokens)
     if stop < files.record.tokens:
         stop = _nearest_break(files, stop, [(_WORD, 4, 0)])
     return Span(files, start, stop, score)
 
 
+def breaks_in(files: Files, start: int, stop: int, pattern: re.Pattern[str] | regex.Pattern[str]) -> NDArray[Any]:
+    """The tokens from `start` up to `stop` in which the pattern's matches end."""
+    starts = files.starts[start : stop + 1].astype(np.int64)
+    ends = np.array([match.end() for match in pattern.finditer(files.text(int(starts[0]), int(starts[-1])))], np.int64)
+    # A character can span several tokens, which then all start at it. The break is at the first.
+    return start + starts.searchsorted(starts[starts.searchsorted(starts[0] + ends, "right") - 1])
+
+
 def _nearest_break(files: Files, position: int, breaks: Breaks) -> int:
     """The first token after the nearest break of the best kind that is in reach, or else `position`."""
     for pattern, back, on in breaks:
         first = max(0, position - back - 4)  # a pattern starts a little before its break
-        starts = files.starts[first : position + on + 2].astype(np.int64)
-        ends = [match.end() for match in pattern.finditer(files.text(int(starts[0]), int(starts[-1])))]
-        # A character can span several tokens, which then all start at it. The break is at the first.
-        found = first + np.searchsorted(
-            starts, starts[np.searchsorted(starts, starts[0] + np.array(ends), "right") - 1]
-        )
+        found = breaks_in(files, first, position + on + 1, pattern)
         found = found[(found >= position - back) & (found <= position + on)]
         if len(found):
             return int(found[np.abs(found - position).argmin()])

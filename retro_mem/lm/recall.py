@@ -15,13 +15,14 @@ from retro_mem.lm.reading import keys_and_values
 from retro_mem.lm.scope import Scope
 from retro_mem.lm.stream import Stream
 from retro_mem.lm.votes import STRIDE_TOKENS, score_places
+from retro_mem.lm.wording import asks
 from retro_mem.storage.contents import PASSAGE_TOKENS
 from retro_mem.store import Snapshot
 from retro_mem.store.indexes import NEIGHBORS
 
 CLOSE_MARGIN = 4.0  # a passage that trails the best by more than this rarely overtakes it
 MOST_PASSAGES = 16  # in the window at once
-_MOST_RERANKED = 6
+MOST_RERANKED = 6
 _MOST_REREAD = 3
 _RERANKED_TOKENS = 64  # of the question, from its end
 _LIKELIHOOD_WEIGHT = 0.35
@@ -41,7 +42,7 @@ def close_to_best(spans: list[Span]) -> list[Span]:
 def recall(engine: Engine, scope: Scope, text: str, question: list[int], k: int) -> list[Span]:
     """The best k passages for a question's text and tokens, best first, none overlapping."""
     queries = engine.head_queries(row(question), scope.store.manifest.profile.heads)
-    spans = scope.store.read(lambda snapshot: _candidates(snapshot, scope, text, queries, max(k, _MOST_RERANKED)))
+    spans = scope.store.read(lambda snapshot: _candidates(snapshot, scope, text, queries, max(k, MOST_RERANKED)))
     _rerank(engine, _contenders(engine, spans), question[-_RERANKED_TOKENS:])
     return _apart(sorted(spans, key=lambda span: -span.score)[:k])
 
@@ -70,13 +71,21 @@ def in_source_order(spans: Sequence[Span]) -> list[Span]:
 
 
 def place(engine: Engine, spans: Sequence[Span]) -> Stream:
-    """The prefix, then the passages in source order at consecutive positions."""
-    stream = engine.prefix.fork()
+    """The prefix, then the passages in source order at consecutive positions, with their emphasis."""
+    stream, emphasis = engine.prefix.fork(), torch.zeros(engine.bridge.window)
     for number, span in enumerate(in_source_order(spans)):
-        if number:
-            stream.read(row(engine.separator))
         # Keys that cannot be moved are right only directly after the prefix, where they were re-read.
-        stream.insert(row(span.ids), at_hand(engine, span) if engine.bridge.splices or not number else None)
+        stored = at_hand(engine, span) if engine.bridge.splices or not number else None
+        separator = engine.separator * bool(number)
+        if stored is None:
+            stream.read(row([*separator, *span.ids]))
+        else:
+            stream.read(row(separator))
+            stream.insert(row(span.ids), stored)
+        if span.emphasis is not None and len(stream.window):
+            emphasis[len(stream.window) - len(span.emphasis) : len(stream.window)] = torch.from_numpy(span.emphasis)
+    if emphasis.any():
+        stream.window.emphasis = emphasis[: len(stream.window)].to(engine.bridge.device)
     return stream.fork()
 
 
@@ -134,10 +143,6 @@ def _only_asks(span: Span, question: range, text: str) -> bool:
     return said == text.strip() or (asks(said) and bool(adds_nothing)) or not said
 
 
-def asks(text: str) -> bool:
-    return text.endswith(("?", "\N{FULLWIDTH QUESTION MARK}"))
-
-
 def _is_stored(engine: Engine, span: Span) -> bool:
     return span.blocks is not None and engine.bridge.splices
 
@@ -145,7 +150,7 @@ def _is_stored(engine: Engine, span: Span) -> bool:
 def _contenders(engine: Engine, spans: list[Span]) -> list[Span]:
     """The leading spans that are close enough to be worth the model's opinion."""
     contenders, rereads = [], 0
-    for span in spans[:_MOST_RERANKED]:
+    for span in spans[:MOST_RERANKED]:
         rereads += not _is_stored(engine, span)
         if span.score < spans[0].score - CLOSE_MARGIN or rereads > _MOST_REREAD:
             break

@@ -30,14 +30,15 @@ class Stream:
     With a `depth`, only that many layers get keys and values, and there are no logits or hidden states.
     """
 
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, bridge: Bridge, capacity: int | None = None) -> None:
+        """`capacity` stands in for the model's window. A stream with a larger one must not outgrow it."""
         self.bridge = bridge
         self.window = bridge.new_window()
         self._pinned = self.window.head(0)
         self._recent = torch.empty(1, 0, dtype=torch.long, device=bridge.device)
         self._hidden: list[Tensor] = []  # of the tokens not yet flushed
         self._flushed = 0
-        self._size = bridge.window
+        self._size = self._capacity = capacity or bridge.window
         self._keep: int | None = None
         self._depth: int | None = None
         self._flush: Flush | None = None
@@ -56,7 +57,7 @@ class Stream:
     @property
     def room(self) -> int:
         """Tokens that fit in the model's window after those now in it."""
-        return self.bridge.window - len(self.window)
+        return self._capacity - len(self.window)
 
     def read(self, ids: Tensor, *, flush: bool = True) -> None:
         """Reads ids [B, T] and computes no logits. Without `flush` they are context only."""
@@ -77,6 +78,27 @@ class Stream:
             left -= chunk.shape[1]
             yield self._step(chunk, max(0, min(chunk.shape[1], (last or ids.shape[1]) - left)))
 
+    @staticmethod
+    def step_together(streams: Sequence["Stream"], ids: Tensor) -> Tensor:
+        """Logits [B, 1, V] after one more token [B, 1] for each stream: in one pass, unless the model is recurrent."""
+        bridge = streams[0].bridge
+        if bridge.recurrent or len(streams) == 1:
+            return torch.cat([stream.logits(id) for stream, id in zip(streams, ids.split(1), strict=True)])
+        for stream in streams:
+            stream._make_room()
+        ids, attends = ids.to(bridge.device), [stream._attend(None) for stream in streams]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
+            rows = zip(attends, q.split(1), k.split(1), v.split(1), strict=True)
+            return torch.cat([own(layer, q, k, v, scale, reach) for own, q, k, v in rows])
+
+        positions = torch.cat([stream.window.next_positions(ids) for stream in streams])
+        output = bridge.run(ids, positions, attend, None, last=1)
+        assert output.logits is not None and output.hidden is not None
+        rows = zip(streams, ids.split(1), output.logits.split(1), output.hidden.split(1), strict=True)
+        outputs = [stream._took(id, Output(logits, hidden)) for stream, id, logits, hidden in rows]
+        return torch.cat([output.logits for output in outputs if output.logits is not None])
+
     def queries(self, ids: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
         """Unrotated queries [B, H, T, D] of some layers, in units of attention logits. The stream does not advance."""
         found: dict[int, Tensor] = {}
@@ -93,13 +115,10 @@ class Stream:
             self.bridge.run(ids, window.next_positions(ids), attend, window.recurrent, last=0)
         return found
 
-    def insert(self, ids: Tensor, stored: Tensor | None = None) -> None:
-        """Goes on with a recalled passage, from its keys and values [T, layers, 2, G, D] if those are given."""
-        if stored is None:
-            self.read(ids)
-        else:
-            self.splice(stored[None], [len(stored)])
-            self._recent = torch.cat([self._recent, ids.to(self._recent.device)], dim=1)
+    def insert(self, ids: Tensor, stored: Tensor) -> None:
+        """Goes on with a recalled passage, from its keys and values [T, layers, 2, G, D]."""
+        self.splice(stored[None], [len(stored)])
+        self._recent = torch.cat([self._recent, ids.to(self._recent.device)], dim=1)
 
     def splice(self, stored: Tensor, lengths: Sequence[int]) -> None:
         """Appends flushed tokens at the next positions, without running the model. Fork before reading on.
@@ -143,8 +162,11 @@ class Stream:
         return self._size - self._recent.shape[1]
 
     def _step(self, ids: Tensor, last: int) -> Output:
+        return self._took(ids, self._run(ids, self._attend(self._depth), last))
+
+    def _took(self, ids: Tensor, output: Output) -> Output:
+        """Notes that ids [B, T] have been read."""
         self._recent = torch.cat([self._recent.expand(len(ids), -1), ids], dim=1)
-        output = self._run(ids, self._attend(self._depth), last)
         if self._flush is not None and output.hidden is not None:
             self._hidden.append(output.hidden[0])
         return output

@@ -65,15 +65,19 @@ def score_places(
     return places[order], scores[order]
 
 
+def term_weight(addresses: Array, passages: int) -> float:
+    """BM25's inverse document frequency, over passages. A term that is nowhere counts as one that is in one."""
+    holding = min(passages, 1 + int(np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS))))
+    return float(np.log1p((passages - holding + 0.5) / (holding + 0.5)))
+
+
 def _term_voters(sources: Sequence[Source], terms: Terms) -> _Voters:
-    """Each distinct term votes with BM25's inverse document frequency, over passages."""
     voters, passages = _Voters([], []), sum(source.passages for source in sources)
     for term in np.unique(terms.hashes).tolist():
         addresses = np.concatenate([source.occurrences(term) for source in sources])
         if len(addresses):
-            holding = min(passages, 1 + int(np.count_nonzero(np.diff(addresses // PASSAGE_TOKENS))))
             voters.addresses.append(addresses)
-            voters.weights.append(np.full(len(addresses), np.log1p((passages - holding + 0.5) / (holding + 0.5))))
+            voters.weights.append(np.full(len(addresses), term_weight(addresses, passages)))
     return voters
 
 

@@ -56,6 +56,7 @@ class Window:
 
     The first `slots` places are the state's. They have no position, and `biases` [layers, H, slots] is added to their
     logits. `present` [B, S'] marks which of the first S' places hold a token, when rows of a batch differ in length.
+    `emphasis` [S'] is added to the logits of the first S' places.
     """
 
     def __init__(self, layers: int, recurrent: RecurrentState | None) -> None:
@@ -65,6 +66,7 @@ class Window:
         self.recurrent = recurrent
         self.present: Tensor | None = None
         self.biases: Tensor | None = None
+        self.emphasis: Tensor | None = None
         self.slots = 0
 
     def __len__(self) -> int:
@@ -154,7 +156,8 @@ class Window:
     def _mask(self, layer: int, q: Tensor, places: int, reach: int | None) -> Tensor | None:
         """What is added to the logits [B or 1, H or 1, T, places] of the queries at the last places. None for 0."""
         _, heads, count, _ = q.shape
-        if count == 1 and self.present is None and self.biases is None and places <= (reach or places):
+        plain = self.present is None and self.biases is None and self.emphasis is None
+        if count == 1 and plain and places <= (reach or places):
             return None
         if (count, places, reach) not in self._masks:
             seen = torch.ones(1, 1, count, places, dtype=torch.bool, device=q.device).tril_(places - count)
@@ -163,6 +166,8 @@ class Window:
             if self.present is not None:
                 seen = seen & pad(self.present, (0, places - self.present.shape[1]), value=True)[:, None, None]
             mask = torch.zeros_like(seen, dtype=q.dtype).masked_fill_(~seen, -torch.inf)
+            if self.emphasis is not None:
+                mask[..., : len(self.emphasis)] += self.emphasis[:places].to(mask)
             self._masks[count, places, reach] = mask if self.biases is None else mask.repeat(1, heads, 1, 1)
         mask = self._masks[count, places, reach]
         if self.biases is not None:

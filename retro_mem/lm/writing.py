@@ -3,11 +3,11 @@
 import copy
 import functools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import regex
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
@@ -65,7 +65,7 @@ class Writer(StoppingCriteria):
         self,
         on_text: OnText,
         reply: bool,
-        ending: re.Pattern[str] | None = None,
+        ending: regex.Pattern[str] | None = None,
         on_token: Callable[[int], object] = int,
     ) -> None:
         self._on_text, self._reply, self._ending, self._on_token = on_text, reply, ending, on_token
@@ -80,7 +80,7 @@ class Writer(StoppingCriteria):
 
     def write(self, engine: Engine, stream: Stream, prompt: list[int], sampling: Sampling) -> str:
         """`prompt` is what the stream has yet to read."""
-        self._decode = engine.encoder.decoder(after=prompt[-8:])
+        self.begin(engine, prompt)
         ids, device = row(prompt).to(engine.bridge.device), engine.bridge.device
         with torch.random.fork_rng(
             [device] * (device.type != "cpu"), sampling.seed is not None, device_type=device.type
@@ -100,22 +100,31 @@ class Writer(StoppingCriteria):
                 stopping_criteria=StoppingCriteriaList([self]),
                 **sampling.options,
             )
-        self._hand_on(self._waiting.rstrip())
-        return self.text
+        return self.finish()
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
-        token = int(input_ids[0, -1])
+        return torch.tensor([self.take(int(input_ids[0, -1]))], device=input_ids.device)
+
+    def begin(self, engine: Engine, prompt: list[int]) -> None:
+        self._decode = engine.encoder.decoder(after=prompt[-8:])
+
+    def finish(self) -> str:
+        self._hand_on(self._waiting.rstrip() if self._reply else self._waiting)
+        return self.text
+
+    def take(self, token: int) -> bool:
+        """Returns whether the text has come to its ending."""
         self._on_token(token)
         piece = self._decode(token)
         self.ends.append(len(piece) + (self.ends[-1] if self.ends else 0))
         self._waiting += piece
-        ending = self._ending and self._ending.search(self._before + self._waiting, len(self._before))
-        if ending:
-            self._waiting = self._waiting[: ending.start() - len(self._before)]
-        # The start of a line may yet turn out to be an ending.
-        settled = re.sub(r"\n\w{0,8}$", "", self._waiting) if self._ending and not ending else self._waiting
+        # What may yet turn out to be an ending waits.
+        ending = self._ending and self._ending.search(self._before + self._waiting, len(self._before), partial=True)
+        settled = self._waiting[: ending.start() - len(self._before)] if ending else self._waiting
+        if ended := bool(ending and not ending.partial):
+            self._waiting = settled
         self._hand_on(settled.rstrip() if self._reply else settled)
-        return torch.tensor([bool(ending)], device=input_ids.device)
+        return ended
 
     def _hand_on(self, settled: str) -> None:
         self._waiting = self._waiting[len(settled) :]

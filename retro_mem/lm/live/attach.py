@@ -96,7 +96,7 @@ def _forward(
         torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask[:, -ids.shape[1] :].bool()
     )
     last = logits_to_keep if isinstance(logits_to_keep, int) and labels is None else 0
-    logits = _logits(bridge, rows, ids, real.to(ids.device), min(last, ids.shape[1]))
+    logits = _logits(rows, ids, real.to(ids.device), min(last, ids.shape[1]))
     rows.seen += ids.shape[1]
 
     loss = None
@@ -108,9 +108,9 @@ def _forward(
     return output.to_tuple() if return_dict is False else output
 
 
-def _logits(bridge: Bridge, rows: Rows, ids: Tensor, real: Tensor, last: int) -> Tensor:
+def _logits(rows: Rows, ids: Tensor, real: Tensor, last: int) -> Tensor:
     """For the last positions, or all. Padding is not read, and its logits are 0."""
-    if rows.seen and ids.shape[1] == 1 < len(ids) and not bridge.recurrent and real.all():
+    if rows.seen and ids.shape[1] == 1 < len(ids) and real.all():
         return LiveStream.step_together(rows.streams, ids).clone()
     # Wanting the last logits alone marks a prompt. Its passages may depend on all of it, as no earlier logit is seen.
     is_prompt, logits = last == 1 and (ids.shape[1] > 1 or not rows.seen), None

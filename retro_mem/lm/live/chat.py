@@ -1,10 +1,10 @@
 """A conversation that is stored as it goes."""
 
-import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
 
+import regex
 import safetensors.torch
 
 from retro_mem.errors import InvalidInput, UnknownDocument
@@ -23,7 +23,7 @@ from retro_mem.storage.documents import Record
 from retro_mem.store import Entry, Snapshot
 from retro_mem.text import require_text
 
-_NEXT_SPEAKER = re.compile(r"\s*\n(User|Assistant):")  # a model with no chat template writes both parts
+_NEXT_SPEAKER = regex.compile(r"\s*\n(User|Assistant):")  # a model with no chat template writes both parts
 _LONG_TURN_TOKENS = 2048
 
 

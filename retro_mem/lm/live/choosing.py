@@ -10,7 +10,6 @@ from retro_mem.lm.engine import Engine
 from retro_mem.lm.overlay import OVERLAY_ADDRESS
 from retro_mem.lm.passages import Span
 from retro_mem.lm.recall import (
-    asks,
     close_to_best,
     in_source_order,
     recall,
@@ -19,6 +18,7 @@ from retro_mem.lm.recall import (
     usual_passages,
 )
 from retro_mem.lm.scope import Scope
+from retro_mem.lm.wording import asks
 from retro_mem.storage.contents import PASSAGE_TOKENS
 
 CHUNK_PASSAGES = 2

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from retro_mem.lm.engine import Engine
+from retro_mem.lm.wording import QUESTION_MARKS
 
 _LONGEST_TOKENS, _SHORTEST_TOKENS, _UNBROKEN_TOKENS = 128, 5, 32
-_ASKS = re.compile("[?？]")  # noqa: RUF001
+_ASKS = re.compile("|".join(map(re.escape, QUESTION_MARKS)))
 _BREAKS = re.compile(r"\n"), re.compile(r"[.!?。]")  # a line's end, or failing that a sentence's
 
 

@@ -15,6 +15,7 @@ from retro_mem.lm.live.generating import plain_ids
 from retro_mem.lm.live.stream import LiveStream
 from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.scope import Scope
+from retro_mem.lm.stream import Stream
 from retro_mem.progress import progress_bar
 from retro_mem.store import Snapshot
 
@@ -22,12 +23,9 @@ _EXCERPTS, _EXCERPT_CHARACTERS, _PLACES_TRIED = 32, 200, 16
 
 
 def perplexity(engine: Engine, scope: Scope, text: str, tiers: Tiers, progress: bool) -> float:
-    ids = plain_ids(engine, text)
-    if len(ids) < 2:
-        raise InvalidInput("The text is one token, and a first token is not scored. Give a longer one.")
-    if (tiers.recall or tiers.knn) and (holder := scope.store.read(lambda snapshot: _holder(snapshot, scope, text))):
-        message = f"All or part of this text is already in the store, in {holder!r}, so its perplexity is too low."
-        warnings.warn(message, stacklevel=3)
+    ids = scorable_ids(engine, text)
+    if tiers.recall or tiers.knn:
+        warn_if_stored(scope, text)
     total = 0.0
     with progress_bar("Scoring", len(ids) - 1, progress) as advance:
         for part in losses(LiveStream(engine, scope, tiers, progress), row(ids)):
@@ -36,7 +34,19 @@ def perplexity(engine: Engine, scope: Scope, text: str, tiers: Tiers, progress: 
     return math.exp(total / (len(ids) - 1))
 
 
-def losses(stream: LiveStream, ids: Tensor) -> Iterator[Tensor]:
+def scorable_ids(engine: Engine, text: str) -> list[int]:
+    if len(ids := plain_ids(engine, text)) < 2:
+        raise InvalidInput("The text is one token, and a first token is not scored. Give a longer one.")
+    return ids
+
+
+def warn_if_stored(scope: Scope, text: str) -> None:
+    if holder := scope.store.read(lambda snapshot: _holder(snapshot, scope, text)):
+        message = f"All or part of this text is already in the store, in {holder!r}, so its perplexity is too low."
+        warnings.warn(message, stacklevel=4)
+
+
+def losses(stream: Stream, ids: Tensor) -> Iterator[Tensor]:
     """Minus the log probability of each token of ids [1, T] but the first, a chunk at a time."""
     done = 1
     for output in stream.outputs(ids[:, :-1]):

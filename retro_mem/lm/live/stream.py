@@ -1,7 +1,6 @@
 """A stream with every tier: window, state, recall and kNN-LM."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -114,24 +113,6 @@ class LiveStream(Stream):
                 self._run(row(ids).to(self.bridge.device), super()._attend(None))
             self._recent = torch.cat([self._recent, row(ids).to(self.bridge.device)], dim=1)
             self._own += [False] * len(ids)
-
-    @staticmethod
-    def step_together(streams: Sequence["LiveStream"], ids: Tensor) -> Tensor:
-        """Logits [B, 1, V] after one more token for each stream, in one pass. The model must not be recurrent."""
-        for stream in streams:
-            stream._make_room()
-        attends = [stream._attend(None) for stream in streams]
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: int | None) -> Tensor:
-            rows = zip(attends, q.split(1), k.split(1), v.split(1), strict=True)
-            return torch.cat([own(layer, q, k, v, scale, reach) for own, q, k, v in rows])
-
-        positions = torch.cat([stream.window.next_positions(ids) for stream in streams])
-        output = streams[0].bridge.run(ids, positions, attend, None, last=1)
-        assert output.logits is not None and output.hidden is not None
-        rows = zip(streams, ids.split(1), output.logits.split(1), output.hidden.split(1), strict=True)
-        mixed = [stream._took(id, logits, hidden) for stream, id, logits, hidden in rows]
-        return torch.cat([logits for logits in mixed if logits is not None])
 
     def checkpoint(self) -> dict[str, Tensor]:
         """What `restore` needs. It is much smaller than the window, which is read again from its ids."""
@@ -281,20 +262,17 @@ class LiveStream(Stream):
 
         return attend
 
-    def _step(self, ids: Tensor, last: int) -> Output:
-        output = self._run(ids, self._attend(None), last)
-        assert output.hidden is not None
-        return Output(self._took(ids, output.logits, output.hidden), output.hidden)
-
-    def _took(self, ids: Tensor, logits: Tensor | None, hidden: Tensor) -> Tensor | None:
-        """Notes that ids [1, T] have been read, and mixes the neighbors into the logits of the last of them."""
+    def _took(self, ids: Tensor, output: Output) -> Output:
+        """Also mixes the neighbors into the logits."""
         self._recent = torch.cat([self._recent, ids], dim=1)
         self._own += [True] * ids.shape[1]
         self._seen, self._due = self._seen + ids.shape[1], self._due - ids.shape[1]
-        if self._mixer is None:
-            return logits
+        logits, hidden = output.logits, output.hidden
+        if self._mixer is None or hidden is None:
+            return output
         self._hidden.append(hidden[0])
         if logits is None:
-            return None
+            return output
         first = ids.shape[1] - logits.shape[1]
-        return self._mixer.mix(self._scope, logits[0], hidden[0, first:], ids[0, first + 1 :], self._trail)[None]
+        mixed = self._mixer.mix(self._scope, logits[0], hidden[0, first:], ids[0, first + 1 :], self._trail)
+        return Output(mixed[None], hidden)
