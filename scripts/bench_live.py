@@ -160,13 +160,13 @@ def knn(args):
         found["first_8k_exact"] = loss_of(memory, ids[:STRETCH], **only("knn"))
         stored = memory.info()["tokens"]
         # Pieces that fit the window flush nothing, so only the store acts on them.
-        pieces = np.array(ids[: 16 * 1000]).reshape(16, -1)
+        pieces = np.array(start := ids[: 8 * 1000]).reshape(8, -1)
     with Memory(args.stores / "wikitext-2.mem") as related, empty_memory(DISTILGPT2) as other:
-        found["no_store"] = loss_of(other, ids, **only("knn"))
+        found["start_no_store"] = loss_of(other, start, **only("knn"))
         found["pieces_alone"] = np.mean([loss_of(other, piece, **only()) for piece in pieces])
         found["pieces_knn"] = np.mean([loss_of(related, piece, **only("knn")) for piece in pieces])
         other.add(book(args.data, 3261)[:120_000])
-        found["unrelated"] = loss_of(other, ids, **only("knn"))
+        found["start_unrelated"] = loss_of(other, start, **only("knn"))
         found["pieces_unrelated"] = np.mean([loss_of(other, piece, **only("knn")) for piece in pieces])
     perplexities = {name: round(math.exp(loss), 3) for name, loss in found.items()}
     return {"store_tokens": stored, "text_tokens": len(ids), "perplexity": perplexities}

@@ -42,33 +42,34 @@ def _outputs(context: click.Context, parameter: click.Parameter, paths: tuple[Pa
 def _is_report(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(1024)
-    return bool(re.search(rb'<title>retro-mem eval|^\{\s*"kind": "(qa|needle|ppl)",\s*"settings"', start))
+    return bool(re.search(rb'<title>retro-mem eval|^\{\s*"kind": "(qa|needle|ppl|mqar)",\s*"settings"', start))
 
 
+_output_option = click.option(
+    "-o",
+    "--output",
+    "outputs",
+    multiple=True,
+    type=click.Path(path_type=Path, dir_okay=False),
+    callback=_outputs,
+    help="Also write the report to this .html or .json file. May be repeated.",
+)
 _run_options = option_group(
     model_options,
     json_option,
     click.option("--encoding", help="Of the files.  [default: utf-8]"),
     click.option("--folder", type=click.Path(file_okay=False), help="Keep stores and answers here, for later runs."),
-    click.option(
-        "-o",
-        "--output",
-        "outputs",
-        multiple=True,
-        type=click.Path(path_type=Path, dir_okay=False),
-        callback=_outputs,
-        help="Also write the report to this .html or .json file. May be repeated.",
-    ),
+    _output_option,
 )
 
 
-def _run(job: str, files: tuple[Path, ...], outputs: list[Path], as_json: bool, **options: Any) -> None:
-    for file in files:
+def _run(job: str, outputs: list[Path], as_json: bool, **options: Any) -> None:
+    for file in options.get("files", ()):
         if not file.expanduser().exists():  # said before torch is imported
             raise click.ClickException(printable(f"Cannot read {file}: it does not exist."))
     from retro_mem.evaluation import Evaluator
 
-    report = getattr(Evaluator(**take(options, _SETUP)), job)(files, **take(options, tuple(options)))
+    report = getattr(Evaluator(**take(options, _SETUP)), job)(**take(options, tuple(options)))
     for path in outputs:
         report.save(path)
     if as_json:
@@ -167,6 +168,25 @@ def ppl(paper: bool, datastore: tuple[str, ...], **options: Any) -> None:
     for name in [*unused, *["datastore"] * bool(datastore and not paper)]:
         raise click.UsageError(f"--{name} {'does not go with' if paper else 'needs'} --paper.")
     _run("knn_lm" if paper else "perplexity", datastore=datastore or None, **options)
+
+
+@evaluate.command()
+@click.argument("model")
+@click.option("--lengths", help="Of the sequences, which hold a pair for every 4 tokens.  [default: 128,1k,8k]")
+@click.option("--queries", type=click.IntRange(min=1), help="At least this many at each length.  [default: 4096]")
+@click.option("--seed", type=click.IntRange(min=0), help="[default: 0]")
+@click.option("--device", help="A torch device.  [default: a GPU if there is one]")
+@json_option
+@_output_option
+def mqar(**options: Any) -> None:
+    """Measure associative recall, with a model's store and without it.
+
+    MODEL is a folder that `retro-mem train --task mqar` has made.
+
+    \b
+    retro-mem eval mqar recall-model --lengths 128,12800
+    """
+    _run("mqar", **options)
 
 
 @evaluate.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)

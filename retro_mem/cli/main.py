@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from retro_mem import __version__
-from retro_mem.cli import asking, documents, evaluating, models, writing
+from retro_mem.cli import asking, documents, evaluating, models, training, writing
 from retro_mem.cli.output import printable
 from retro_mem.errors import RetroMemError
 
@@ -54,5 +54,6 @@ for command in (
     documents.rebuild,
     models.calibrate,
     evaluating.evaluate,
+    training.train,
 ):
     main.add_command(command)

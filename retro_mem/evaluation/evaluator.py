@@ -13,29 +13,32 @@ import torch
 
 from retro_mem import __version__
 from retro_mem.corpus.documents import read_file
+from retro_mem.corpus.joined import read_joined
 from retro_mem.corpus.rows import dataset_rows
 from retro_mem.errors import InvalidInput
 from retro_mem.evaluation import babi, needles
 from retro_mem.evaluation.asking import ask_all
 from retro_mem.evaluation.formats import contexts_of, read_contexts
 from retro_mem.evaluation.haystack import Filler
-from retro_mem.evaluation.inputs import Lengths, Paths, count_words, lengths_of, listed, names_of, paths_of, read_joined
+from retro_mem.evaluation.inputs import Lengths, Paths, count_words, lengths_of, listed, names_of, paths_of
 from retro_mem.evaluation.joining import pick, subjects_of
 from retro_mem.evaluation.knn_lm import Protocol, score_knn_lm
 from retro_mem.evaluation.methods import METHODS, Limits, parse_methods
 from retro_mem.evaluation.questions import Subject
 from retro_mem.evaluation.rag import DEFAULT_EMBEDDER
+from retro_mem.evaluation.recall_task import score_mqar
 from retro_mem.evaluation.report import Report
 from retro_mem.evaluation.summary import summarize, summarize_losses
 from retro_mem.evaluation.tiers import VARIANTS, parse_variants, score_variants
 from retro_mem.evaluation.workspace import workspace
 from retro_mem.indexers.inputs import as_count
+from retro_mem.lm.bridge import evaluating
 from retro_mem.lm.calibration import sample_text
 from retro_mem.lm.creating import engine_for
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.live.scoring import scorable_ids, warn_if_stored
 from retro_mem.lm.live.tiers import Tiers
-from retro_mem.lm.loading import DEFAULT_MODEL, context_tokens, load
+from retro_mem.lm.loading import DEFAULT_MODEL, context_tokens, load, load_model
 from retro_mem.lm.scope import Scope
 from retro_mem.store import Store
 from retro_mem.units import parse_tokens
@@ -62,6 +65,7 @@ class Evaluator:
         self._model, self._encoding, self._progress = model, encoding, progress
         self._folder = None if folder is None else Path(folder).expanduser()
         self._load = lambda model, revision: Engine(load(model, tokenizer, revision, device, dtype), window)
+        self._load_bare = lambda: load_model(model, None, device, dtype)
         self._loaded: Engine | None = None
 
     @property
@@ -203,6 +207,16 @@ class Evaluator:
                 score_knn_lm(work, np.array(stored), np.array(ids), protocol), settings, words or count_words(text), ids
             )
 
+    def mqar(self, *, lengths: Lengths = "128,1k,8k", queries: int = 4096, seed: int = 0) -> Report:
+        """Associative recall, for a model that has been trained on it. No tokenizer is needed."""
+        if not (sizes := lengths_of(lengths)) or self._model is None:
+            raise InvalidInput("Name a model that `retro-mem train --task mqar` has made, and one length or more.")
+        model = self._load_bare()
+        with evaluating(model):
+            figures = score_mqar(model, sizes, as_count(queries, "queries", 1 << 24), abs(seed), self._progress)
+        settings = _conditions(model, str(model.name_or_path)) | {"lengths": sizes, "queries": queries, "seed": seed}
+        return Report(kind="mqar", settings=settings, **figures)
+
     def _count(self, text: str) -> int:
         return len(self._engine.encoder.tokens(text).ids)
 
@@ -236,16 +250,19 @@ class Evaluator:
 
     def _report(self, kind: str, settings: dict[str, Any], figures: dict[str, Any]) -> Report:
         engine = self._engine
-        conditions = {
-            "model": Path(engine.record.name).name if os.path.isabs(engine.record.name) else engine.record.name,
-            "revision": engine.record.revision,
-            "dtype": str(engine.model.dtype).removeprefix("torch."),
-            "device": str(engine.bridge.device),
-            "threads": torch.get_num_threads(),
-            "window": engine.bridge.window,
-            "versions": {"retro-mem": __version__, **{name: version(name) for name in ("torch", "transformers")}},
-        }
+        conditions = _conditions(engine.model, engine.record.name)
+        conditions |= {"revision": engine.record.revision, "window": engine.bridge.window}
         return Report(kind=kind, settings=conditions | settings, **figures)
+
+
+def _conditions(model: Any, name: str) -> dict[str, Any]:
+    return {
+        "model": Path(name).name if os.path.isabs(name) else name,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": str(model.device),
+        "threads": torch.get_num_threads(),
+        "versions": {"retro-mem": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+    }
 
 
 def _tasks(tasks: str | Sequence[str] | None, has_babi: bool) -> tuple[list[str], list[str]]:

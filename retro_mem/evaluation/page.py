@@ -23,13 +23,20 @@ def page(report: Mapping[str, Any]) -> str:
     environment = Environment(
         loader=PackageLoader("retro_mem.evaluation", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    parts = _perplexity(report["methods"]) if report["kind"] == "ppl" else _answers(report)
+    parts = {"ppl": _perplexity, "mqar": _recall}.get(report["kind"], _answers)(report)
     return environment.get_template("page.jinja").render(
         report=report, tables=tables_of(report), left=_LEFT, right=_RIGHT, bottom=_BOTTOM, **parts
     )
 
 
-def _perplexity(methods: Mapping[str, Figures]) -> Figures:
+def _recall(report: Mapping[str, Any]) -> Figures:
+    lines = {name: [(p["length"], p["accuracy"]) for p in m["by_length"]] for name, m in report["methods"].items()}
+    chart = _chart("Accuracy (%) by length", lines, list(lines), report["settings"]["lengths"], math.log2, (0, 100))
+    return {"sections": [{"title": "By length", "chart": chart, "maps": []}], "failures": None}
+
+
+def _perplexity(report: Mapping[str, Any]) -> Figures:
+    methods = report["methods"]
     lines = {name: [(part["end"], part["perplexity"]) for part in m["by_position"]] for name, m in methods.items()}
     ends = [end for points in list(lines.values())[:1] for end, _ in points]
     values = [value for points in lines.values() for _, value in points] or [1]

@@ -27,6 +27,8 @@ def as_text(table: Table) -> str:
 
 def tables_of(report: Mapping[str, Any]) -> list[Table]:
     methods = report["methods"]
+    if report["kind"] == "mqar":
+        return [_by_pairs(methods)]
     if report["kind"] == "ppl":
         return [_by_method("Perplexity", methods, _PERPLEXITY), _by_position(methods)]
     needles, first = report["kind"] == "needle", report["settings"]["methods"][0]
@@ -90,6 +92,14 @@ def _by_length(task: str, groups: list[Figures], needles: bool) -> Table:
     counts = ["questions", *(f"{max(m['questions'] for m in group['methods'].values()):,}" for group in groups)]
     title = f"{task}: {'right' if needles else 'F1'} / evidence found, by length"
     return Table(title, ["method", *(format_tokens(group["length"]) for group in groups)], [*rows, counts])
+
+
+def _by_pairs(methods: Mapping[str, Figures]) -> Table:
+    rows = [
+        [*(f"{parts[0][name]:,}" for name in ("length", "pairs", "queries")), *(f"{p['accuracy']:.2f}" for p in parts)]
+        for parts in zip(*(figures["by_length"] for figures in methods.values()), strict=True)
+    ]
+    return Table("Accuracy in %", ["tokens", "pairs", "queries", *methods], rows)
 
 
 def _by_position(methods: Mapping[str, Figures]) -> Table:

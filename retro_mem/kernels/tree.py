@@ -241,6 +241,19 @@ def search(
 
 
 @kernel
+def nearest(pages: Array, table: Array, root: int, widths: Array, rows: int, points: Array, found: Array) -> None:
+    """Writes the widths[0] rows with the best int8 scores for each point to found, in no order."""
+    scratch, everything = _scratch(pages, widths), np.empty(0, np.bool_)
+    leaves, field = np.int64(0), np.int64(SEARCH)
+    for n in range(len(points)):
+        count = _descend(
+            pages, table, root, widths, leaves, points[n], field, 0.0, everything, everything, rows, scratch
+        )
+        for place in range(count):
+            found[n, place] = scratch[6][place]
+
+
+@kernel
 def route(pages: Array, table: Array, root: int, widths: Array, level: int, points: Array, nodes: Array) -> None:
     """Writes the node of `level` that each point should join to nodes[:, 0], and the runner-up to nodes[:, 1]."""
     scratch, everything = _scratch(pages, widths), np.empty(0, np.bool_)

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from retro_mem.errors import ModelError
 from retro_mem.lm.linear import plain_linears, threaded
 from retro_mem.lm.loading import context_tokens
-from retro_mem.lm.recurrent import RecurrentState
+from retro_mem.lm.recurrent import Recurrent, is_recurrent, new_recurrent
 from retro_mem.lm.rotary import Rotary
 from retro_mem.lm.window import Window
 
@@ -68,6 +68,16 @@ def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """With dropout and gradients off."""
+    with torch.inference_mode(), ExitStack() as stack:
+        if model.training:
+            stack.callback(model.train)
+            model.eval()
+        yield
+
+
 class Bridge:
     """A model, with the facts about it that a few probe tokens reveal. Between calls the model is untouched.
 
@@ -88,12 +98,13 @@ class Bridge:
         self._linears = plain_linears(model)
         self.positions = min(context_tokens(model.config) or sys.maxsize, window + _POSITIONS_PAST_WINDOW)
         try:
-            self.recurrent = RecurrentState.is_needed(self._config)
+            self.recurrent = is_recurrent(self._config)
             with self.running():
                 first = self._probe(position=0)
                 self.layers = len(first)
-                self._stepwise = self.recurrent and not self._matches_stock()
-                if not self._matches_stock():
+                matches = self._matches_stock()
+                self._stepwise = self.recurrent and not matches
+                if not (matches or (self._stepwise and self._matches_stock())):
                     raise NotImplementedError("reading in chunks changes its logits")
                 self.rotary = self._find_rotary(first)
             if self.recurrent and self.rotary is None:
@@ -121,15 +132,10 @@ class Bridge:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Holds the model for this thread, with dropout and gradients off."""
-        with self.lock, torch.inference_mode(), ExitStack() as stack:
-            if self.model.training:
-                stack.callback(self.model.train)
-                self.model.eval()
+        with self.lock, evaluating(self.model):
             yield
 
-    def run(
-        self, ids: Tensor, positions: Tensor, attend: Attend, recurrent: RecurrentState | None, last: int
-    ) -> Output:
+    def run(self, ids: Tensor, positions: Tensor, attend: Attend, recurrent: Recurrent | None, last: int) -> Output:
         """Reads ids [B, T], with logits for the `last` positions. `recurrent` moves on."""
         output = Output()
 
@@ -158,8 +164,8 @@ class Bridge:
         finally:
             _attend.reset(token)
 
-    def _new_recurrent(self) -> RecurrentState | None:
-        return RecurrentState(self._config, self._stepwise) if self.recurrent else None
+    def _new_recurrent(self) -> Recurrent | None:
+        return new_recurrent(self._config, self._stepwise) if self.recurrent else None
 
     def _probe(self, position: int | Tensor) -> list[Tensor]:
         """Each layer's key for one lone token. With rotary positions, only its rotation depends on `position`."""

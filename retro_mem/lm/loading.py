@@ -12,6 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
+import retro_mem.nn  # noqa: F401  (so that the Auto classes know our own model)
 from retro_mem.errors import InvalidInput, ModelError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -77,21 +78,26 @@ def canonical_name(name: str | os.PathLike[str]) -> str:
     return str(Path(name).resolve()) if os.path.isdir(name) else os.fspath(name)
 
 
-def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: Any) -> Loaded:
+def load_model(model: Any, revision: str | None, device: Any, dtype: Any) -> Any:
     """`model` is a hub name, a folder, or a loaded model, which is left where and as it is."""
     if isinstance(model, str | os.PathLike):
         name, device = canonical_name(model), choose_device(device)
-        model = pretrained(AutoModelForCausalLM, name, revision, dtype=choose_dtype(dtype, device)).to(device)
-    elif not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+        return pretrained(AutoModelForCausalLM, name, revision, dtype=choose_dtype(dtype, device)).to(device)
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise InvalidInput(
             f"A model is a name, a folder or a loaded causal language model, not {type(model).__name__}."
         )
-    elif device is not None or dtype is not None:
+    if device is not None or dtype is not None:
         raise InvalidInput("A loaded model keeps its own device and dtype. Move it with model.to(), or pass its name.")
-    else:
-        name = canonical_name(str(model.name_or_path))
-        if not name and tokenizer is None:
-            raise ModelError("This model was not loaded from a name or a folder, so pass its tokenizer too.")
+    return model
+
+
+def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: Any) -> Loaded:
+    """With its tokenizer."""
+    model = load_model(model, revision, device, dtype)
+    name = canonical_name(str(model.name_or_path))
+    if not name and tokenizer is None:
+        raise ModelError("This model was not loaded from a name or a folder, so pass its tokenizer too.")
     if tokenizer is None:
         tokenizer = pretrained(AutoTokenizer, name, revision)
     return Loaded(model, tokenizer, name or f"an unnamed {type(model).__name__}", revision or _cached_revision(name))
@@ -100,7 +106,7 @@ def load(model: Any, tokenizer: Any, revision: str | None, device: Any, dtype: A
 def pretrained(auto: Any, name: str, revision: str | None, **options: Any) -> Any:
     """From the local cache if it is there, so that nothing waits on a network."""
     options.update(revision=revision or "main", trust_remote_code=False)
-    with suppress(Exception), _no_progress_bars():
+    with suppress(Exception), no_progress_bars():
         return auto.from_pretrained(name, local_files_only=True, **options)
     try:
         return auto.from_pretrained(name, **options)
@@ -116,7 +122,7 @@ def _cached_revision(name: str) -> str | None:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     enabled = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:

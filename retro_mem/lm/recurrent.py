@@ -4,8 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+from retro_mem.nn import RetroMemCache, RetroMemConfig
 
 
 class RecurrentState(DynamicCache):
@@ -25,10 +28,6 @@ class RecurrentState(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
-    @staticmethod
-    def is_needed(config: Any) -> bool:
-        return any(hasattr(layer, "recurrent_states") for layer in DynamicCache(config=config).layers)
-
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for number, layer in enumerate(self.layers):
             for kind in ("conv_states", "recurrent_states"):
@@ -36,8 +35,29 @@ class RecurrentState(DynamicCache):
                     if tensor is not None:
                         yield f"{kind}.{number}.{place}", tensor
 
+    def load(self, tensors: dict[str, Tensor], device: torch.device) -> None:
+        """Into a state that has read something."""
+        for name, tensor in self.tensors():
+            tensor.copy_(tensors[name])
+
     def widen(self, rows: int) -> None:
         """One row held so far serves every new row."""
         for _, tensor in self.tensors():
             if len(tensor) != rows:
                 tensor.set_(tensor.repeat_interleave(rows, dim=0))  # type: ignore[call-overload]
+
+
+Recurrent = RecurrentState | RetroMemCache
+
+
+def is_recurrent(config: Any) -> bool:
+    return isinstance(config, RetroMemConfig) or any(
+        hasattr(layer, "recurrent_states") for layer in DynamicCache(config=config).layers
+    )
+
+
+def new_recurrent(config: Any, stepwise: bool) -> Recurrent:
+    """Our own model's store is kept to a bounded size, since the memory's has the longer past."""
+    if isinstance(config, RetroMemConfig):
+        return RetroMemCache(config.num_hidden_layers, spills=False)
+    return RecurrentState(config, stepwise)

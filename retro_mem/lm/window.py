@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from retro_mem.kernels.attention import add_weighted, logits_of
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.kernels.simd import LANES
-from retro_mem.lm.recurrent import RecurrentState
+from retro_mem.lm.recurrent import Recurrent
 
 # The CPU kernel computes masked scores too. In tiles, the early queries are spared the later keys.
 _CPU_QUERIES_AT_ONCE = 192
@@ -59,7 +59,7 @@ class Window:
     `emphasis` [S'] is added to the logits of the first S' places.
     """
 
-    def __init__(self, layers: int, recurrent: RecurrentState | None) -> None:
+    def __init__(self, layers: int, recurrent: Recurrent | None) -> None:
         self._held: list[tuple[Tensor, Tensor] | None] = [None] * layers
         self._rooms: list[_Room | None] = [None] * layers
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # of the pass under way

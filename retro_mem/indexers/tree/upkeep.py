@@ -28,7 +28,7 @@ class Tree:
         self._settings, self._spreads = settings, spreads
         self.root = int(nodes.create(1, level=0)[0]) if root is None else root
         self._random = np.random.default_rng(len(nodes.table))
-        self._leaf_of: GrowingArray | None = None  # by row of the log; made for the first delete
+        self._leaf_of: GrowingArray | None = None  # by row of the log; made when it is first needed
 
     @property
     def height(self) -> int:
@@ -52,22 +52,25 @@ class Tree:
             self._refile(self.nodes.at_level(level), level)
             self._relabel(self.nodes.at_level(level))
 
-    def delete(self, rows: Array) -> None:
+    def _leaves_of(self, rows: Array) -> Array:
         if self._leaf_of is None:
             self._leaf_of = GrowingArray(np.int32)
-            for leaves in _batches(self.nodes.at_level(0)):
+            for leaves in in_batches(self.nodes.at_level(0)):
                 references = self.nodes.references(leaves)
                 self._adopt(references[references != NONE], np.repeat(leaves, self.nodes.table[leaves, COUNT]), 0)
-        order = np.argsort(self._leaf_of.data[rows], kind="stable")
-        rows, owners = rows[order], self._leaf_of.data[rows[order]]
+        return self._leaf_of.data[rows]
+
+    def delete(self, rows: Array) -> None:
+        order = np.argsort(owners := self._leaves_of(rows), kind="stable")
+        rows, owners = rows[order], owners[order]
         touched = np.unique(owners)
-        for leaves in _batches(touched):
+        for leaves in in_batches(touched):
             self._take_out(leaves, rows[owners.searchsorted(leaves[0]) : owners.searchsorted(leaves[-1], "right")])
         self._merge(touched, level=0)
 
     def _refile(self, nodes: Array, level: int) -> None:
         """Moves those entries of some nodes that lie nearer another label of the level."""
-        for batch in _batches(nodes) if self._settings.refile else ():
+        for batch in in_batches(nodes) if self._settings.refile else ():
             batch = batch[(self.nodes.table[batch, LEVEL] == level) & (batch != self.root)]
             if not len(batch):
                 continue
@@ -87,7 +90,7 @@ class Tree:
     def _relabel(self, nodes: Array) -> None:
         """Moves each label toward the mean of its node's entries, and each bias toward an even load."""
         ema, balance = self._settings.ema, self._settings.balance
-        for batch in _batches(nodes[(nodes != self.root) & (self.nodes.table[nodes, COUNT] > 0)]):
+        for batch in in_batches(nodes[(nodes != self.root) & (self.nodes.table[nodes, COUNT] > 0)]):
             entries, ends = self.nodes.read(batch)
             means, variances = codes.summarize(codes.decode(entries), ends)
             places, biases = self._label_places(batch), np.zeros(len(batch), np.float32)
@@ -213,5 +216,5 @@ class Tree:
         return distances
 
 
-def _batches(nodes: Array) -> list[Array]:
+def in_batches(nodes: Array) -> list[Array]:
     return [nodes[start : start + _NODES_AT_ONCE] for start in range(0, len(nodes), _NODES_AT_ONCE)]

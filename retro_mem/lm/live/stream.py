@@ -117,7 +117,8 @@ class LiveStream(Stream):
     def checkpoint(self) -> dict[str, Tensor]:
         """What `restore` needs. It is much smaller than the window, which is read again from its ids."""
         state = vars(self._state) if self._state else {}
-        return {"ids": self._recent, **state, **dict(self.window.recurrent.tensors() if self.window.recurrent else ())}
+        recurrent = {} if self.window.recurrent is None else dict(self.window.recurrent.tensors())
+        return {"ids": self._recent, **state, **recurrent}
 
     def restore(self, checkpoint: dict[str, Tensor], leaving: int) -> None:
         """Into a stream that holds its pinned tokens only, leaving room for some more."""
@@ -126,9 +127,9 @@ class LiveStream(Stream):
             self._restart(self._new_front([]), keep=0)
         ids = checkpoint["ids"]
         self.read(ids[:, max(0, ids.shape[1] + self._held + leaving - self._size) :])
-        with torch.inference_mode():
-            for name, tensor in self.window.recurrent.tensors() if self.window.recurrent else ():
-                tensor.copy_(checkpoint[name])
+        if self.window.recurrent is not None:
+            with torch.inference_mode():
+                self.window.recurrent.load(checkpoint, self.bridge.device)
 
     @property
     def _held(self) -> int:
