@@ -15,19 +15,24 @@ from retro_mem.errors import (
 
 if TYPE_CHECKING:
     from retro_mem.corpus.documents import Document, read_file
-    from retro_mem.lm.adding import Added
+    from retro_mem.corpus.tables import read_dataset
     from retro_mem.lm.answering import Answer
     from retro_mem.lm.live.chat import Chat
     from retro_mem.lm.live.generating import Generation
     from retro_mem.lm.live.trail import Stretch
     from retro_mem.lm.passages import Passage
     from retro_mem.memory import Memory
+    from retro_mem.store import Added, Failed
+    from retro_mem.store.verifying import Damage
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, so that `retro-mem --help` and the indexes do not wait for torch.
 _LAZY = {
-    "Added": "lm.adding",
+    "Added": "store",
+    "Damage": "store.verifying",
+    "Failed": "store",
+    "read_dataset": "corpus.tables",
     "Answer": "lm.answering",
     "Chat": "lm.live.chat",
     "Document": "corpus.documents",
@@ -42,7 +47,9 @@ __all__ = [
     "Added",
     "Answer",
     "Chat",
+    "Damage",
     "Document",
+    "Failed",
     "Generation",
     "InvalidInput",
     "Memory",
@@ -54,6 +61,7 @@ __all__ = [
     "StoreError",
     "Stretch",
     "UnknownDocument",
+    "read_dataset",
     "read_file",
 ]
 

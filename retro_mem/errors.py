@@ -1,5 +1,8 @@
 """Errors that a user can put right. Each message says what was found and what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RetroMemError(Exception):
     """Base of every error that retro-mem raises on purpose."""
@@ -27,3 +30,13 @@ class ModelError(RetroMemError):
 
 class ModelMismatch(ModelError):
     """The store was built with another model."""
+
+
+@contextmanager
+def needs_extra(what: str, extra: str, kind: type[RetroMemError] = RetroMemError) -> Iterator[None]:
+    """Around an import that only an extra provides."""
+    try:
+        yield
+    except ImportError as error:
+        missing = error.name or "a package"
+        raise kind(f'{what} needs {missing}. In a clone of retro-mem, run: pip install ".[{extra}]"') from error

@@ -1,36 +1,49 @@
 """The front door: a model and its store."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from retro_mem.corpus.changes import Changes
+from retro_mem.corpus.cluster import cluster_reader
 from retro_mem.corpus.documents import Document
+from retro_mem.corpus.intake import Intake
+from retro_mem.corpus.sources import Paths, Sources
 from retro_mem.errors import InvalidInput
 from retro_mem.indexers.inputs import as_count
-from retro_mem.lm.adding import Added, add_texts, already_stored
+from retro_mem.indexers.tree.index import load_kernels
 from retro_mem.lm.answering import MAX_ANSWER_TOKENS, Answer, answer
+from retro_mem.lm.copying import merge, reread
 from retro_mem.lm.creating import create_store, engine_for
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.live.attach import attached
 from retro_mem.lm.live.chat import Chat
 from retro_mem.lm.live.generating import Generation, generate
+from retro_mem.lm.live.knn_fit import gate_fit
+from retro_mem.lm.live.replying import Messages, reply
 from retro_mem.lm.live.scoring import perplexity
+from retro_mem.lm.live.state_fit import state_fit
 from retro_mem.lm.live.stream import LiveStream
 from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.loading import DEFAULT_MODEL, load
 from retro_mem.lm.passages import Passage
+from retro_mem.lm.reading import read_here
 from retro_mem.lm.recall import recall
 from retro_mem.lm.scope import Scope
 from retro_mem.lm.writing import OnText, Sampling
-from retro_mem.storage.database import is_vacant
-from retro_mem.store import DocumentInfo, Store
+from retro_mem.storage.creating import is_vacant
+from retro_mem.store import Added, DocumentInfo, Store
+from retro_mem.store.exporting import export
+from retro_mem.store.verifying import Damage, damage_in
 from retro_mem.text import require_text
 
 MAX_RESULTS = 200
+
+OnAdded = Callable[[Added], object] | None
 
 
 class Memory:
@@ -62,51 +75,64 @@ class Memory:
             raise InvalidInput(f"cache_bytes must be a whole number of bytes, not {cache_bytes!r}.")
         path = Path(path).expanduser()
         self._cache_bytes, self._index, self._progress = cache_bytes, index, progress
-        self._load = lambda model, revision: Engine(load(model, tokenizer, revision, device, dtype), window)
+        self._tokenizer, self._device, self._dtype, self._window = tokenizer, device, dtype, window
         self._is_new, self._made_folder = is_vacant(path), not path.exists()
         if self._is_new:
-            self._engine = self._load(DEFAULT_MODEL if model is None else model, None)
+            self._engine = self._load_own(DEFAULT_MODEL if model is None else model, None)
             create_store(self._engine, path, knn_lm, progress)
         elif model is not None:
-            self._engine = engine_for(path, model, self._load)
+            self._engine = engine_for(path, model, self._load_own)
         self._store = Store(path)
 
     @cached_property
     def _engine(self) -> Engine:
         """The store's own model, loaded when it is first needed."""
-        return engine_for(self._store.path, None, self._load)
+        return engine_for(self._store.path, None, self._load_own)
+
+    def _load_own(self, model: Any, revision: str | None) -> Engine:
+        return self._load(model, revision, self._tokenizer)
+
+    def _load(self, model: Any, revision: str | None, tokenizer: Any) -> Engine:
+        return Engine(load(model, tokenizer, revision, self._device, self._dtype), self._window)
 
     def add(self, text: str, id: str | None = None) -> Added:
         """Stores a text, in place of any other with that id. It is durable and searchable on return."""
         return self.add_all([Document(text, id)])[0]
 
-    def add_all(self, documents: Iterable[Document], on_added: Callable[[Added], object] | None = None) -> list[Added]:
-        """Checks that all the documents fit, then commits them one by one, calling `on_added` after each."""
-        texts: dict[str, str] = {}
-        for document in documents:
-            if not isinstance(document, Document):
-                raise InvalidInput(f"add_all takes Document(text, id) objects, not {type(document).__name__}.")
-            if texts.setdefault(document.id, document.text) != document.text:
-                raise InvalidInput(f"Two different texts have the id {document.id!r}. Give each its own.")
-        done = {id: added for id, text in texts.items() if (added := already_stored(self._store, id, text))}
-        report = on_added or (lambda _: None)
-        for added in done.values():
-            report(added)
-        if changed := {id: text for id, text in texts.items() if id not in done}:
-            for added in add_texts(
-                self._engine, self._store, changed, self._cache_bytes, self._progress, self._use_index
-            ):
-                done[added.id] = added
-                report(added)
-        else:
-            self._use_index()
-            if self._cache_bytes is not None:
-                self._store.set_cache_budget(self._cache_bytes)
-        return [done[id] for id in texts]
+    def add_all(
+        self, documents: Iterable[Document], on_added: OnAdded = None, *, ray: str | None = None
+    ) -> list[Added]:
+        """Checks that the documents fit, then commits them in order, calling `on_added` as each is durable.
 
-    def _use_index(self) -> None:
-        if self._index not in (None, self._store.backend()):
-            self._store.rebuild(self._index)
+        `ray` is the address of a Ray cluster whose workers are to run the model.
+        """
+        return self._take(Changes(self._store, documents, None), on_added, ray)
+
+    def add_paths(
+        self,
+        paths: Paths,
+        on_added: OnAdded = None,
+        *,
+        encoding: str = "utf-8",
+        column: str | None = None,
+        dry_run: bool = False,
+        ray: str | None = None,
+    ) -> list[Added]:
+        """The same for files, folders and glob patterns. What has gone from a folder or a table is forgotten."""
+        sources = Sources(paths, encoding, column)
+        changes = Changes(self._store, sources, sources)
+        return changes.foreseen() if dry_run else self._take(changes, on_added, ray)
+
+    def _take(self, changes: Changes, on_added: OnAdded, ray: str | None) -> list[Added]:
+        with nullcontext(read_here) if ray is None else cluster_reader(ray, self._dtype, self._window) as read:
+            intake = Intake(self._store, lambda: self._engine, read, self._index, self._cache_bytes, self._progress)
+            return intake.run(changes, on_added)
+
+    def merge(self, *stores: str | os.PathLike[str]) -> list[Added]:
+        """Copies what other stores hold. The model reads only what was made with another."""
+        with ExitStack() as stack:
+            sources = [stack.enter_context(closing(Store(Path(path).expanduser()))) for path in stores]
+            return list(merge(self._store, sources, lambda: self._engine, self._progress))
 
     def search(self, query: str, k: int = 5, *, documents: Iterable[str] | None = None) -> list[Passage]:
         """Up to k passages, best first, none overlapping. They come from the ids in `documents`, if given."""
@@ -138,14 +164,41 @@ class Memory:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        stop: str | Sequence[str] = (),
         documents: Iterable[str] | None = None,
         on_text: OnText = None,
         **tiers: Any,
     ) -> Generation:
         """Continues a text of any length, with no chat template. It is greedy unless given a temperature."""
         require_text(prompt, "The prompt")
-        sampling, chosen = Sampling(max_new_tokens, temperature, top_k, top_p, seed), Tiers.named(tiers)
+        sampling, chosen = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop), Tiers.named(tiers)
         return generate(self._engine, self._scope(documents), prompt, chosen, sampling, on_text, self._progress)
+
+    def reply(
+        self,
+        messages: Messages,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        documents: Iterable[str] | None = None,
+        on_text: OnText = None,
+        **tiers: Any,
+    ) -> Answer:
+        """The next reply to [{"role": ..., "content": ...}, ...], of any length. Nothing is stored."""
+        sampling, chosen = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop), Tiers.named(tiers)
+        return reply(self._engine, self._scope(documents), messages, chosen, sampling, on_text, self._progress)
+
+    def warm_up(self) -> None:
+        """Loads the model and does the calibration and compiling that the first requests would wait for."""
+        if self._engine.bridge.splices:
+            state_fit(self._engine, self._progress)
+        gate_fit(self._engine, self._progress)
+        load_kernels()
+        self.reply([{"role": "user", "content": "Hello"}], max_new_tokens=2)
 
     def perplexity(self, text: str, *, documents: Iterable[str] | None = None, **tiers: Any) -> float:
         """Of each token but the first. It warns if the store already has the text."""
@@ -175,7 +228,7 @@ class Memory:
 
     def _scope(self, documents: Iterable[str] | None, conversation: str | None = None) -> Scope:
         ids = _ids(documents)
-        self._store.require_known(ids or ())
+        self._store.read(lambda snapshot: [snapshot.known(id) for id in ids or ()])
         return Scope(self._store, ids, conversation)
 
     def forget(self, *ids: str) -> list[str]:
@@ -185,10 +238,31 @@ class Memory:
         """
         return self._store.forget(_ids(ids) or ())
 
-    def rebuild(self, index: str | None = None) -> None:
-        """Builds the key indexes afresh, as the back end `index` if given. The model is not run."""
+    def rebuild(self, index: str | None = None, *, model: Any = None, tokenizer: Any = None) -> None:
+        """Builds the key indexes afresh, as the back end `index` if given.
+
+        With a `model`, that reads the stored texts, and the store is its from then on. The old one is not needed.
+        """
         self._index = None
-        self._store.rebuild(index)
+        if model is None:
+            self._store.rebuild(index)
+            return
+        engine = self._load(model, None, tokenizer)
+        reread(self._store, engine, index, self._progress)
+        self._store, self._engine = Store(self._store.path), engine
+        self._store.sweep()
+
+    def compact(self) -> None:
+        """Rewrites the indexes and the catalog, so that the folder holds nothing of what was forgotten."""
+        self._store.compact()
+
+    def verify(self) -> list[Damage]:
+        """What fails its checksum. It is empty for a sound store."""
+        return self._store.read(damage_in)
+
+    def export(self, path: str | os.PathLike[str]) -> int:
+        """Writes the texts to a new JSON Lines file, and returns how many there are."""
+        return export(self._store, Path(path).expanduser())
 
     def documents(self) -> list[DocumentInfo]:
         """Oldest first."""
@@ -196,7 +270,7 @@ class Memory:
 
     def text(self, id: str) -> str:
         """A document's stored text, which a passage's `start` and `end` count in."""
-        return self._store.text(id)
+        return self._store.read(lambda snapshot: snapshot.text(id))
 
     def info(self) -> dict[str, Any]:
         return self._store.info()

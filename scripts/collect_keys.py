@@ -35,10 +35,13 @@ def head_vectors(engine, stores, ids, count):
             keys.append(store.read(lambda s, n=number: (log := s.indexes.public[n]._log).keys.data[log.live_rows()]))
             known += store.read(lambda s: [np.array(s.open(record).tokens) for record in s.contents.records()])
     ids = np.concatenate([*known, ids])
-    span = range(sum(map(len, keys)), count)
-    stream_through(
-        engine, ids, span, LAYER + 1, lambda part: keys.append(part.kv[:, LAYER, 0, KEY_HEAD].float().numpy().copy())
-    )
+    if len(unread := ids[sum(map(len, keys)) : count]):
+        stream_through(
+            engine,
+            row(unread),
+            LAYER + 1,
+            lambda part: keys.append(part.kv[0, :, LAYER, 0, KEY_HEAD].float().numpy().copy()),
+        )
 
     def queries(start):
         batches = row(ids[start : start + ASKED]).reshape(-1, 512).split(1)

@@ -1,12 +1,23 @@
+import logging
 import os
 
 import pytest
 import torch
+from click.testing import CliRunner
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from retro_mem import Memory
+from retro_mem.cli.main import main
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=12, help="processes that the crash test kills")
+    parser.addoption("--images", type=int, default=1, help="disks that the power loss test makes at each sync")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -69,6 +80,47 @@ def prose():
     from retro_mem.lm.calibration import sample_text
 
     return sample_text()
+
+
+@pytest.fixture
+def reopen(tiny_memory):
+    """Opens or makes a store with the tiny model, which is loaded already."""
+    engine = tiny_memory._engine
+    return lambda path, **options: Memory(path, engine.model, tokenizer=engine.tokenizer, **options)
+
+
+@pytest.fixture
+def tokens_read(monkeypatch):
+    """Grows by each job that the model reads for a store."""
+    from retro_mem.lm import reading
+
+    counts, read = [], reading._read_batch
+
+    def counting(engine, manifest, batch, advance):
+        read(engine, manifest, batch, advance)
+        counts.append(sum(one.job.tokens for one in batch))
+
+    monkeypatch.setattr(reading, "_read_batch", counting)
+    return counts
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("retro_mem")
+    for name in ("handlers", "propagate"):  # so that the command's logging set-up is undone
+        monkeypatch.setattr(log, name, getattr(log, name))
+    return lambda *args, **options: CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+
+
+def texts_of(memory):
+    return {document.id: memory.text(document.id) for document in memory.documents()}
+
+
+def keys_of(memory, id):
+    """What the indexes hold for a document."""
+    record = memory._store.record(id)
+    return memory._store.read(lambda store: store.indexes.keys(record, record.addresses))
 
 
 def files_of(folder):

@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 import re
 import subprocess
@@ -8,21 +7,11 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from conftest import SMALL, files_of
 
 from retro_mem.cli.main import main
 
 NOTE = "The café opens at seven.\n\nIt closes at noon.\n"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    log = logging.getLogger("retro_mem")
-    for name in ("handlers", "propagate"):  # so that the command's logging set-up is undone
-        monkeypatch.setattr(log, name, getattr(log, name))
-    return lambda *args, **options: CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
 
 
 @pytest.fixture
@@ -91,7 +80,8 @@ def test_how_a_file_was_saved_makes_no_difference(run, store, saved, options):
         (["add", "s.mem", "new.txt", "missing.txt"], "Cannot read missing.txt"),
         (["add", "s.mem", "new.txt", "empty.txt"], "empty.txt is empty"),
         (["add", "s.mem", "latin.txt"], "--encoding"),
-        (["add", "s.mem", "."], "is a folder"),
+        (["add", "s.mem", ".", "--id", "x"], "is a folder"),
+        (["add", "s.mem", "*.doc"], "No file matches"),
         (["add", "s.mem", "new.txt", "--window", "5"], "window must be"),
         (["add", "s.mem", "new.txt", "--device", "abacus"], "Cannot use the device"),
         (["add", "s.mem", "new.txt", "--index", "faiss:Nonsense"], "FAISS cannot make"),

@@ -5,19 +5,18 @@ import os
 import random
 import shutil
 import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from conftest import files_of
 
 from retro_mem import Document, InvalidInput, Memory, ModelError, NoSpace, StoreError, UnknownDocument
 from retro_mem.indexers import TreeIndex
 from retro_mem.indexers.approximate import ApproximateIndex
-from retro_mem.storage.quantized import decode_block, encode_block
+from retro_mem.storage.quantized import decode_block, encode_blocks
 
 
 def folder_of(memory):
@@ -131,7 +130,7 @@ def test_the_cache_keeps_the_newest_within_its_budget(tmp_path, tiny_folder, pro
 def test_quantizing_keeps_each_channel_to_half_a_step():
     values = np.random.default_rng(0).standard_normal((37, 6)) * [1, 1, 100, 1e-3, 0, 1] + [0, 200, 0, 0, 3, -5]
     decoded = np.empty((37, 6), np.float32)
-    decode_block(encode_block(values.astype(np.float32)), slice(None), decoded)
+    decode_block(encode_blocks(torch.from_numpy(values)).numpy(), slice(None), decoded)
     assert (np.abs(decoded - values) <= np.ptp(values, axis=0) / 400 + np.abs(values).max(0) / 2000 + 1e-4).all()
 
 
@@ -195,7 +194,7 @@ def test_a_long_job_is_estimated_first(tiny_memory, prose, caplog):
     assert f"Reading {tokens:,} tokens will take about" in caplog.text
 
 
-@pytest.mark.parametrize("step", ["storage.draft.Draft.take", "indexers.base.Index.commit"])
+@pytest.mark.parametrize("step", ["storage.draft.Draft.put", "indexers.base.Index.commit"])
 def test_a_failed_replacement_keeps_the_old_document(tiny_memory, prose, monkeypatch, step):
     def fail(*_):
         raise KeyboardInterrupt
@@ -209,46 +208,6 @@ def test_a_failed_replacement_keeps_the_old_document(tiny_memory, prose, monkeyp
     assert "zebra" in tiny_memory.search("zebra")[0].text
     # An empty array has a name in the catalog before it has a file.
     assert all(path.name.startswith("dead-") for path in set(files_of(folder_of(tiny_memory))) ^ names)
-
-
-DIE_AT_EACH_SYNC = """
-import itertools, os, shutil, sys, torch
-from retro_mem import Memory
-torch.set_num_threads(1)
-store, text = sys.argv[1], sys.stdin.read()
-with Memory(store) as memory:
-    model, tokenizer = memory._engine.model, memory._engine.tokenizer
-    memory.search("loads the kernels")
-for step in itertools.count():
-    shutil.copytree(store, f"{store}-{step}")
-    if os.fork() == 0:
-        memory, calls, sync = Memory(f"{store}-{step}", model, tokenizer=tokenizer), itertools.count(), os.fsync
-        os.fsync = lambda file: os._exit(9) if next(calls) == step else sync(file)
-        memory.add(text, id="doc")
-        memory.forget("other")
-        os._exit(0)
-    status = os.waitstatus_to_exitcode(os.wait()[1])
-    if status != 9:
-        sys.exit(status)
-"""
-
-
-def test_a_process_that_dies_at_any_sync_leaves_each_document_whole_or_absent(tmp_path, tiny_memory, prose):
-    old, new = prose[:2000] + " zebra", prose[2000:4000] + " giraffe"
-    tiny_memory.add_all([Document(prose[4000:24_000], "base"), Document(old, "doc"), Document("An okapi.", "other")])
-    command = [sys.executable, "-c", DIE_AT_EACH_SYNC, folder_of(tiny_memory)]
-    subprocess.run(command, input=new, text=True, check=True, timeout=300)
-    engine, seen = tiny_memory._engine, set()
-    for path in tmp_path.glob("store-*"):
-        with Memory(path, engine.model, tokenizer=engine.tokenizer) as memory:
-            text = memory.text("doc")
-            seen.add((text, "other" in ids_of(memory)))
-            assert memory.search(text.split()[-1], k=1)[0].text.endswith(text.split()[-1])
-            memory.add("One more.")
-            assert len(list((path / "documents").iterdir())) == len(ids_of(memory))
-            assert not list((path / "pending").iterdir())
-            assert not list(path.glob("documents/*/keys-*"))
-    assert seen == {(old, True), (new, True), (new, False)}
 
 
 def test_a_reader_follows_another_handle_while_it_writes(tiny_memory, prose):

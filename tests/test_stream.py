@@ -52,7 +52,7 @@ def close(found, expected):
 
 def flushes(stream, ids, **options):
     flushed = []
-    stream = stream.fork(flush=lambda part: flushed.append(part.kv), **options)
+    stream = stream.fork(flush=lambda part: flushed.append(part.kv[0]), **options)
     stream.read(ids)
     stream.flush()
     return torch.cat(flushed)
@@ -79,7 +79,7 @@ def test_only_learned_positions_tie_keys_down(bridge):
 
 def test_every_token_is_flushed_once_and_the_window_stays_bounded(bridge):
     ids, sizes = random_ids(1500), []
-    stream = Stream(bridge).fork(flush=lambda flushed: sizes.append(len(flushed.kv)))
+    stream = Stream(bridge).fork(flush=lambda flushed: sizes.append(flushed.kv.shape[1]))
     for part in ids.split(77, dim=1):
         stream.read(part)
         assert len(stream.window) <= 256

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from retro_mem import __version__
-from retro_mem.cli import asking, documents, evaluating, models, training, writing
+from retro_mem.cli import adding, asking, documents, evaluating, models, serving, training, upkeep, writing
 from retro_mem.cli.output import printable
 from retro_mem.errors import RetroMemError
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(record.getMessage(), err=True)
+        click.echo(printable(record.getMessage()), err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 for command in (
-    documents.add,
+    adding.add,
     asking.ask,
     asking.search,
     writing.generate,
@@ -51,7 +51,12 @@ for command in (
     documents.forget,
     documents.list_documents,
     documents.info,
-    documents.rebuild,
+    upkeep.verify,
+    upkeep.compact,
+    upkeep.rebuild,
+    upkeep.merge,
+    upkeep.export,
+    serving.serve,
     models.calibrate,
     evaluating.evaluate,
     training.train,

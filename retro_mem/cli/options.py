@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from retro_mem.corpus.documents import file_id, read_text
+from retro_mem.corpus.documents import file_id
+from retro_mem.corpus.files import read_text
 from retro_mem.errors import InvalidInput
 from retro_mem.units import parse_size
 
@@ -82,11 +83,11 @@ def stored_ids(path: Path, names: Iterable[str]) -> list[str]:
 
 def open_memory(path: Path, create: bool, **options: Any) -> "Memory":
     """A wrong path is reported before torch is imported."""
-    from retro_mem.storage.database import is_vacant
-    from retro_mem.storage.manifest import Manifest
+    from retro_mem.storage.creating import is_vacant
+    from retro_mem.storage.manifest import read_marker
 
     if not (create and is_vacant(path.expanduser())):
-        Manifest.read(path.expanduser())
+        read_marker(path.expanduser())
     from retro_mem.memory import Memory
 
     return Memory(path, **options)

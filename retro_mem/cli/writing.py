@@ -80,7 +80,7 @@ def generate(
             text_argument(prompt), documents=documents, on_text=None if as_json else _stream, **given
         )
     if as_json:
-        echo_json(asdict(result))
+        echo_json({name: value for name, value in asdict(result).items() if name != "usage"})
         return
     echo("")
     for stretch in result.stretches if show_sources else ():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from retro_mem.corpus.documents import read_file
+from retro_mem.corpus.files import kind_of
 from retro_mem.corpus.rows import TABLE_SUFFIXES, Row, read_rows
 from retro_mem.errors import InvalidInput
 from retro_mem.text import MAX_CHARACTERS, require_text
@@ -14,7 +15,7 @@ def read_joined(paths: Sequence[Path], rows: Iterable[Row] | None, encoding: str
 
     def texts() -> Iterator[str]:
         for path in paths:
-            if path.suffix.lower() in TABLE_SUFFIXES:
+            if kind_of(path) in TABLE_SUFFIXES:
                 yield from (row.text("text") for row in read_rows(path, encoding))
             else:
                 yield read_file(path, encoding=encoding).text

@@ -1,16 +1,18 @@
 """The rows of a table: CSV, JSON, JSON Lines, Parquet, or a Hugging Face data set."""
 
-import io
+import csv
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from itertools import chain
+from typing import Any, TextIO
 
-from retro_mem.corpus.documents import opened, read_text
+from retro_mem.corpus.files import checked, decoding, kind_of, opened, read_text
 from retro_mem.errors import InvalidInput
+from retro_mem.text import MAX_CHARACTERS
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"
 
@@ -37,24 +39,26 @@ class Row:
 
 
 def read_rows(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[Row]:
-    """Blank rows are left out."""
-    suffix = Path(path).suffix.lower()
+    """Blank rows are left out. All but JSON is streamed, so the file may be of any size."""
+    kind, name = kind_of(path), str(path)
     with opened(path) as file:
-        if suffix not in TABLE_SUFFIXES:
+        if kind not in TABLE_SUFFIXES:
             raise InvalidInput(f"{path} is not a table. Its name must end in one of {', '.join(TABLE_SUFFIXES)}.")
         try:
-            if suffix == ".parquet":
+            if kind == ".parquet":
                 import pyarrow.parquet
 
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(64)
-                yield from _rows(str(path), enumerate((cells for batch in batches for cells in batch.to_pylist()), 1))
+                yield from _rows(name, enumerate((cells for batch in batches for cells in batch.to_pylist()), 1))
+            elif kind == ".json":
+                yield from _rows(name, enumerate(_json(read_text(file, name, encoding)), 1))
             else:
-                parse = _csv if suffix in (".csv", ".tsv") else _json
-                yield from _rows(str(path), parse(read_text(file, str(path), encoding)))
+                with decoding(file, name, encoding) as text:
+                    yield from _rows(name, (_csv if kind in (".csv", ".tsv") else _json_lines)(_lines(text, name)))
         except InvalidInput:
             raise
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"{path} is not valid {suffix[1:].upper()}: {str(error).strip()}.") from error
+        except (ValueError, RecursionError, csv.Error) as error:
+            raise InvalidInput(f"{path} is not valid {kind[1:].upper()}: {str(error).strip()}.") from error
 
 
 def dataset_rows(name: str, split: str) -> Iterator[Row]:
@@ -78,22 +82,43 @@ def _rows(name: str, numbered: Iterable[tuple[int, Any]]) -> Iterator[Row]:
             yield Row(f"row {number} of {name}", {key.strip().lower(): _tidy(cell) for key, cell in cells.items()})
 
 
-def _csv(text: str) -> Iterator[tuple[int, Any]]:
-    import pandas
-
-    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    table = pandas.read_csv(io.StringIO(text), sep=separator, header=None, dtype=str, na_filter=False)
-    header, *rows = [cells for cells in table.to_numpy().tolist() if "".join(cells).strip()] or [[]]
-    return enumerate((dict(zip(header, cells, strict=True)) for cells in rows), 2)
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for line in iter(lambda: text.readline(MAX_CHARACTERS), ""):
+        if len(line) == MAX_CHARACTERS:
+            raise InvalidInput(f"{name} has a line of over {MAX_CHARACTERS:,} characters.")
+        yield checked(line, name, text.encoding).removeprefix("\ufeff")
 
 
-def _json(text: str) -> Iterator[tuple[int, Any]]:
-    """Values one after another, on lines of their own or not. A list stands for its items."""
-    decoder, at, number = json.JSONDecoder(), 0, 0
+def _csv(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    """The separator is the commonest in the header, unless a line such as Excel's sep=; names it."""
+    first = next((line for line in lines if line.strip(",;\t \n")), "")
+    named = re.fullmatch(r"sep=(.)\n", first)
+    separator = named[1] if named else max(",;\t", key=first.count)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))  # the module has no limit for one reader alone
+    rows, names = csv.reader(lines if named else chain([first], lines), delimiter=separator, strict=True), {}
+    for place, name in enumerate(next(rows, []), 1):
+        name = name.strip().lower()
+        names[f"{name} {place}".strip() if name in names else name] = ""
+    for number, cells in enumerate(rows, 2):
+        if "".join(cells[len(names) :]).strip():
+            raise ValueError(f"row {number} has more cells than the header, which must be the first row")
+        yield number, names | dict(zip(names, cells, strict=False))
+
+
+def _json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            yield from ((number, item) for item in _json(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number}, column {error.pos + 1}: {error.msg}") from error
+
+
+def _json(text: str) -> Iterator[Any]:
+    """Values one after another. A list stands for its items."""
+    decoder, at = json.JSONDecoder(), 0
     while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
         value, at = decoder.raw_decode(text, at)
-        for item in value if isinstance(value, list) else [value]:
-            yield (number := number + 1), item
+        yield from value if isinstance(value, list) else [value]
 
 
 def _is_blank(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import regex
 
-from retro_mem.errors import InvalidInput
+from retro_mem.errors import needs_extra
 from retro_mem.lm.engine import row
 from retro_mem.lm.live.stream import LiveStream
 from retro_mem.lm.live.tiers import Tiers
@@ -18,12 +18,10 @@ from retro_mem.memory import Memory
 from retro_mem.progress import progress_bar
 from retro_mem.storage.manifest import Manifest
 
-try:
+with needs_extra("eval harness", "lm-eval"):
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs
-except ImportError as error:
-    raise InvalidInput('This needs lm-evaluation-harness. Install it with: pip install ".[lm-eval]"') from error
 
 _MAX_NEW_TOKENS = 256
 

@@ -23,7 +23,7 @@ from retro_mem.lm.bridge import StopForward
 from retro_mem.lm.engine import Engine, row
 from retro_mem.lm.live.tiers import Tiers
 from retro_mem.progress import progress_bar
-from retro_mem.storage.database import is_vacant
+from retro_mem.storage.creating import is_vacant
 
 KEYS = "mlp", "hidden"
 _SAVED_TOKENS = 65_536

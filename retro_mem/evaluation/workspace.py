@@ -15,14 +15,14 @@ from filelock import FileLock, Timeout
 from retro_mem import __version__
 from retro_mem.errors import InvalidInput
 from retro_mem.evaluation.questions import Subject, digest_of
-from retro_mem.lm.adding import add_texts, already_stored
+from retro_mem.lm.adding import add_entries, entry_of
 from retro_mem.lm.creating import create_store
 from retro_mem.lm.engine import Engine
-from retro_mem.storage.database import is_vacant
+from retro_mem.storage.creating import is_vacant
 from retro_mem.storage.files import PRIVATE_FOLDER, private
 from retro_mem.storage.manifest import Manifest
 from retro_mem.storage.scratch import cache_folder
-from retro_mem.store import Store
+from retro_mem.store import Store, digest
 
 _log = logging.getLogger("retro_mem")
 
@@ -68,9 +68,13 @@ class Workspace:
         path, seconds = self._store_path(subject), Journal(self.path / "reading.jsonl")
         with closing(self._opened(path)) as store:
             parts = {str(number): part for number, part in enumerate(subject.parts)}
-            unread = {id: part for id, part in parts.items() if not already_stored(store, id, part)}
             start = time.perf_counter()
-            for added in add_texts(self.engine, store, unread, None, self.progress, lambda: None) if unread else ():
+            unread = [
+                entry_of(self.engine, id, part)
+                for id, part in parts.items()
+                if not ((record := store.record(id)) and record.digest == digest(part))
+            ]
+            for added, _ in add_entries(self.engine, store, unread, progress=self.progress):
                 seconds.put(f"{path.name}/{added.id}", -start + (start := time.perf_counter()))
             yield store, sum(seconds.get(f"{path.name}/{id}") or 0 for id in parts)
 

@@ -12,7 +12,7 @@ from retro_mem.indexers.tuning import EXACT, Effort, Target, assured, cheapest_e
 from retro_mem.kernels.codes import square_distances
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.storage.arrays import ArrayFolder
-from retro_mem.storage.catalog import Table
+from retro_mem.storage.table import Table
 
 SAMPLE_KEYS = 16_384  # up to this size, an index is built again each time that it doubles
 UNTUNED_SIZE = 4096  # up to this size, every search is as wide as can be
@@ -75,12 +75,9 @@ class ApproximateIndex(Index):
         return self.dim
 
     def _search(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
-        if k not in self._efforts and (not self._widest or self._effort == EXACT):
+        effort, allowed = self._efforts.get(k) or self._usual_effort(k), None
+        if effort is None:
             return self._scan(queries, k, rows)
-        effort, allowed = (
-            self._efforts.get(k) or self._efforts.setdefault(k, self._effort_for(k, wary=self._target is None)),
-            None,
-        )
         if rows is not None:
             # The keys that pass may be far from the query, and lie as deep as the best k / share of all keys.
             effort = self._effort_for(k, wary=True)
@@ -95,6 +92,12 @@ class ApproximateIndex(Index):
             if short.any():
                 scores[short], ids[short] = self._scan(queries[short], k, rows)
         return scores, ids
+
+    def _usual_effort(self, k: int) -> Effort | None:
+        """None if every key is to be scored."""
+        if self._widest and self._effort != EXACT and k not in self._efforts:
+            self._efforts[k] = self._effort_for(k, wary=self._target is None)
+        return self._efforts.get(k)
 
     def _effort_for(self, k: int, wary: bool) -> Effort:
         if self._effort is None:

@@ -23,7 +23,7 @@ from retro_mem.indexers.tuning import Target, sample_size
 from retro_mem.kernels.codes import unit_rows
 from retro_mem.kernels.jit import Array
 from retro_mem.storage.arrays import ArrayFolder
-from retro_mem.storage.catalog import Table
+from retro_mem.storage.table import Table
 
 _T = TypeVar("_T")
 
@@ -201,6 +201,14 @@ class Index(ABC):
             table.put_large("queries", self._target.queries.tobytes())
             state["target"] = {"k": self._target.k, "recall": self._target.recall}
         table.put_json(b"state", {**state, "log": self._log.save(folder), "derived": self._save(table, folder)})
+
+    def require_intact(self) -> None:
+        """Checks a restored index against its checksums."""
+        self._log.require_intact()
+
+    @property
+    def target(self) -> Target | None:
+        return self._target
 
     def settle(self) -> None:  # noqa: B027
         """Called once a commit has gone through, and before any other change."""

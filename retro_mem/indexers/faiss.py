@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from retro_mem.errors import InvalidInput, RetroMemError
+from retro_mem.errors import InvalidInput, needs_extra
 from retro_mem.indexers.approximate import UNTUNED_SIZE, ApproximateIndex
 from retro_mem.indexers.scan import rank
 from retro_mem.indexers.tuning import Effort
 from retro_mem.kernels.jit import Array, thread_count
 from retro_mem.storage.arrays import ArrayFolder, GrowingArray
-from retro_mem.storage.catalog import Table
+from retro_mem.storage.files import damaged
+from retro_mem.storage.table import Table
 
 _POINTS_A_CENTROID = 39  # the fewest that FAISS trains on without complaint
 _CODEBOOK = 256
@@ -23,12 +24,8 @@ _KEYS_A_GRAPH_STEP = 100  # an exact scan scores about this many in the time tha
 @contextmanager
 def _faiss() -> Iterator[Any]:
     """The module, on torch's number of threads. It is imported only here, as it has crashed beside torch on macOS."""
-    try:
+    with needs_extra("A FAISS index", "faiss"):
         import faiss
-    except ImportError as error:
-        raise RetroMemError(
-            'FAISS is not installed. In a clone of retro-mem, run: pip install ".[faiss]" (or ".[faiss-gpu]").'
-        ) from error
     before = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(thread_count())
     try:
@@ -152,6 +149,8 @@ class FaissIndex(ApproximateIndex):
         self._index, self._snapshot = None, None
         if "snapshot" in state:
             serialized = self._folder.open(state["snapshot"], np.uint8)
+            if not serialized.is_intact():  # FAISS trusts what it reads
+                raise damaged(serialized.path)
             with _faiss() as faiss:
                 self._use(faiss, faiss.deserialize_index(serialized.data))
             self._snapshot = serialized, self._index.ntotal

@@ -9,11 +9,12 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from retro_mem.errors import StoreError
+from retro_mem.storage import creating
 from retro_mem.storage.arrays import ArrayFolder
-from retro_mem.storage.catalog import Table
-from retro_mem.storage.database import Database, creating, is_vacant
-from retro_mem.storage.files import PRIVATE_FILE, durable, sync_folder
+from retro_mem.storage.database import Database
+from retro_mem.storage.files import PRIVATE_FILE, sync
 from retro_mem.storage.manifest import require_known_format
+from retro_mem.storage.table import Table
 
 _T = TypeVar("_T")
 _MARKER = "index.json"
@@ -24,9 +25,8 @@ class Home:
     """Unsaved changes go to pages that no commit names, so whoever has any holds the folder's lock."""
 
     def __init__(self, path: Path, on_commit: Callable[[Table], None], create: bool = False) -> None:
-        if create and is_vacant(path):
-            with creating(path) as folder, durable(folder / _MARKER) as file:
-                file.write(json.dumps({"format": _FORMAT}).encode())
+        if create and creating.is_vacant(path):
+            creating.create(path, _MARKER, {"format": _FORMAT})
         if not (path / _MARKER).is_file():
             raise StoreError(f"{path} is not a saved index. Name one{', or a new or empty folder' * create}.")
         require_known_format(path, json.loads((path / _MARKER).read_bytes())["format"])
@@ -61,7 +61,7 @@ class Home:
         self.begin_change()
         with self._database.write() as table:
             commit(table / "index", self.arrays)
-            sync_folder(self.path)
+            sync([self.path])
         self.arrays.sweep([self.state()])
         self._end_change()
 

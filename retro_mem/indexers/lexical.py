@@ -6,7 +6,7 @@ import numpy as np
 
 from retro_mem.indexers.terms import find_terms
 from retro_mem.kernels.jit import Array
-from retro_mem.storage.catalog import Table, number_key
+from retro_mem.storage.table import Table, number_key
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,19 @@ class LexicalIndex:
 
     def add(self, address: int, postings: Postings) -> None:
         start, suffix = 0, number_key(address)
-        for term, end in zip(postings.terms, postings.ends, strict=True):
-            self._table.put(number_key(int(term)) + suffix, postings.positions[start:end].tobytes())
+        for term, end in zip(postings.terms.tolist(), postings.ends.tolist(), strict=True):
+            self._table.put(number_key(term) + suffix, postings.positions[start:end].tobytes())
             start = end
 
-    def delete(self, address: int, terms: Array) -> None:
-        for term in terms:
-            self._table.delete(number_key(int(term)) + number_key(address))
+    def delete(self, address: int, terms: Array | None) -> None:
+        """Without the document's terms, it reads the whole index."""
+        suffix = number_key(address)
+        if terms is None:
+            keys = [key for key, _ in self._table.scan() if key.endswith(suffix)]
+        else:
+            keys = [number_key(term) + suffix for term in terms.tolist()]
+        for key in keys:
+            self._table.delete(key)
 
     def occurrences(self, term: int) -> Array:
         """The term's addresses, in order."""

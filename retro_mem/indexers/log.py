@@ -7,6 +7,7 @@ import numpy as np
 
 from retro_mem.kernels.jit import Array
 from retro_mem.storage.arrays import ArrayFolder, GrowingArray
+from retro_mem.storage.files import damaged
 
 _CHUNK_VALUES = 1 << 21
 
@@ -102,9 +103,14 @@ class KeyLog:
             self._sorted_rows = stop
         return self._by_id
 
+    def require_intact(self) -> None:
+        for array in self.arrays.values():
+            if not array.is_intact():
+                raise damaged(array.path)
+
     def compacted(self) -> "KeyLog":
-        if not len(self._dead):
-            return self
+        """In new arrays, which hold no trace of a dead row or of a change that was taken back."""
+        self.require_intact()  # or the copy would get a checksum that hides the damage
         fresh = KeyLog(self.dim, self._folder)
         for rows in self.chunks(self.live_rows()):
             fresh.append(self.keys.data[rows], self.ids.data[rows])

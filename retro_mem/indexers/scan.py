@@ -7,7 +7,7 @@ from retro_mem.kernels.jit import Array
 from retro_mem.kernels.select import merge_best, rank_candidates
 
 _QUERIES_AT_ONCE, _KEYS_AT_ONCE = 256, 4096  # so that their scores stay in the cache
-_SPARE = 8  # the matrix product rounds differently from the final score
+SPARE = 8  # the matrix product rounds differently from the final score
 
 
 def empty_result(queries: int, k: int) -> tuple[Array, Array]:
@@ -23,7 +23,7 @@ def rank(log: KeyLog, queries: Array, candidates: Array, k: int, l2: bool) -> tu
 
 def scan(log: KeyLog, queries: Array, rows: Array, k: int, l2: bool) -> tuple[Array, Array]:
     """The same, of the best among `rows` for every query."""
-    best = np.full((len(queries), min(k + _SPARE, len(rows) + 1)), -np.inf, np.float32)
+    best = np.full((len(queries), min(k + SPARE, len(rows) + 1)), -np.inf, np.float32)
     best_rows = np.full(best.shape, -1, np.int32)
     # Distances from products lose their digits far from the origin, so move it to the data.
     centre = np.median(log.keys.data[rows[:: len(rows) // 32 + 1]], axis=0) if l2 and len(rows) else 0

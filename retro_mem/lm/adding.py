@@ -1,102 +1,140 @@
-"""Takes documents into a store: skips the unchanged, checks that the rest fit, then reads and commits each."""
+"""Takes texts into a store. The model reads only what neither an old version nor an interrupted run has to offer."""
 
-import logging
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
+import numpy as np
 
-from retro_mem.errors import InvalidInput, NoSpace
+from retro_mem.errors import InvalidInput, StoreError
 from retro_mem.indexers.tree.index import load_kernels
 from retro_mem.lm.calibration import sample_queries
+from retro_mem.lm.costs import LONG_JOB_TOKENS, announce, plan_cache, require_space
 from retro_mem.lm.engine import Engine
-from retro_mem.lm.reading import Estimate, estimate, plan_cache, read_document, seconds_a_token
-from retro_mem.lm.tokens import Tokens
+from retro_mem.lm.reading import Job, Reader, batch_rows, in_runs, read_here
 from retro_mem.progress import Advance, progress_bar
-from retro_mem.storage.documents import INDEXED_ROLES, Record
-from retro_mem.store import Entry, Store, digest
-from retro_mem.units import format_duration, format_size
-
-_LONG_JOB_TOKENS = 8192
-_SPARE_BYTES = 50_000_000
-
-_log = logging.getLogger("retro_mem")
+from retro_mem.storage.documents import DATA, INDEXED_ROLES, PART_TOKENS, Record, parts_of
+from retro_mem.storage.draft import Draft, SavedDraft, Shard
+from retro_mem.storage.files import folder_bytes
+from retro_mem.storage.quantized import BLOCK_TOKENS
+from retro_mem.store import Added, Entry, Snapshot, Store, digest
 
 
-@dataclass(frozen=True)
-class Added:
-    id: str
-    tokens: int
-    status: Literal["added", "replaced", "unchanged"]
+def entry_of(engine: Engine, id: str, text: str, **fields: Any) -> Entry:
+    tokens = engine.encoder.tokens(text)
+    if not len(tokens.ids):
+        what = "The message" if fields.get("role") else id
+        raise InvalidInput(f"{what} has no text that this model's tokenizer keeps.")
+    return Entry(id, text, tokens.ids, tokens.starts, **fields)
 
 
-def already_stored(store: Store, id: str, text: str) -> Added | None:
-    store.require_kind(id, conversation=False)
-    record = store.record(id)
-    return Added(id, record.tokens, "unchanged") if record and record.digest == digest(text) else None
+def added_of(record: Record, replaced: bool) -> Added:
+    return Added(record.id, record.tokens, "replaced" if replaced else "added")
 
 
-def add_texts(
+@dataclass
+class _Plan:
+    """For an entry whose first `reused` tokens are as in `old`. `jobs` are by part."""
+
+    entry: Entry
+    cached: range
+    draft: Draft
+    old: Record | None
+    reused: int
+    jobs: dict[int, Job] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> range:
+        return parts_of(len(self.entry.tokens) * (self.entry.role in INDEXED_ROLES))
+
+    def job(self, part: int, start: int) -> Job:
+        """For the tokens of a part from `start` on, which may be none."""
+        stop = min(len(self.entry.tokens), (part + 1) * PART_TOKENS)
+        return Job.of(self.entry.tokens, min(stop, max(start, part * PART_TOKENS)), stop, part in self.cached)
+
+
+def add_entries(
     engine: Engine,
     store: Store,
-    texts: Mapping[str, str],
-    cache_bytes: int | None,
-    progress: bool,
-    before_reading: Callable[[], None],
-) -> Iterator[Added]:
-    """Yields each document once it is durable. `before_reading` is called if the job is accepted."""
-    tokenized = {id: engine.encoder.tokens(text) for id, text in texts.items()}
-    for id, tokens in tokenized.items():
-        if not len(tokens.ids):
-            raise InvalidInput(f"{id} has no text that this model's tokenizer keeps.")
-    lengths = [len(tokens.ids) for tokens in tokenized.values()]
-    budget_bytes = store.totals().cache_budget_bytes if cache_bytes is None else cache_bytes
-    plan = plan_cache(engine, lengths, budget_bytes)
-    store.sweep()
-    _check(engine, store, estimate(store.manifest, lengths, plan), max(tokenized.values(), key=lambda t: len(t.ids)))
-    before_reading()
+    entries: Sequence[Entry],
+    cache_bytes: int | None = None,
+    progress: bool = False,
+    before_reading: Callable[[], None] = lambda: None,
+    read: Reader = read_here,
+) -> Iterator[tuple[Record, bool]]:
+    """Yields each one's record once it is durable, and whether it replaced another. Short ones share a commit.
 
-    if sum(lengths) >= _LONG_JOB_TOKENS:
+    `before_reading` is called if the job is accepted.
+    """
+    lengths = [len(entry.tokens) for entry in entries]
+    budget_bytes = store.totals().cache_budget_bytes if cache_bytes is None else cache_bytes
+    # Keys that could never be spliced back are not worth keeping.
+    cached = plan_cache(engine.record.channels, lengths, budget_bytes if engine.bridge.splices else -1)
+    plans = [_plan(store, entry, parts) for entry, parts in zip(entries, cached, strict=True)]
+    jobs = [job for plan in plans for job in plan.jobs.values()]
+    held_bytes = sum(folder_bytes(plan.draft.folder) for plan in plans if isinstance(plan.draft, SavedDraft))
+    if (tokens := sum(job.tokens for job in jobs)) >= LONG_JOB_TOKENS:
+        store.sweep()
+    disk_bytes = require_space(store, lengths, cached, held_bytes)
+    if read is read_here:
+        announce(engine, store, jobs, disk_bytes)
+    before_reading()
+    if tokens >= LONG_JOB_TOKENS:
         load_kernels()
 
-    with progress_bar("Reading", sum(lengths), progress) as advance:
-        for (id, tokens), parts in zip(tokenized.items(), plan, strict=True):
-            entry = Entry(id, texts[id], tokens.ids, tokens.starts)
-            _, replaced = commit(engine, store, entry, parts, cache_bytes, advance)
-            yield Added(id, len(tokens.ids), "replaced" if replaced else "added")
+    store.make_folders()
+    with progress_bar("Reading", tokens, progress) as advance, ExitStack() as reading:
+        shards = reading.enter_context(closing(read(engine, store.manifest, jobs, advance)))  # type: ignore[type-var]
+        for run in in_runs(plans, lambda plan: len(plan.entry.tokens), batch_rows(engine) * PART_TOKENS):
+            with ExitStack() as stack:
+                for plan in run:
+                    if isinstance(plan.draft, SavedDraft):
+                        stack.enter_context(store.drafts.writing(plan.draft))
+                    _fill(engine, store, plan, shards, advance)
+                drafts = [(plan.entry, plan.draft) for plan in run]
+                added = store.publish(drafts, cache_bytes, lambda: sample_queries(engine, store.manifest.profile))
+            for plan in run:
+                plan.draft = Draft()  # frees the shards
+            yield from added
 
 
-def commit(
-    engine: Engine, store: Store, entry: Entry, parts: range, cache_bytes: int | None, advance: Advance
-) -> tuple[Record, bool]:
-    """Reads a document or a turn into the store. Returns its record, and whether it replaced another."""
-    with store.draft(len(entry.tokens), parts) as draft:
-        if entry.role in INDEXED_ROLES:
-            projection = None if entry.role else projection_of(engine, store)
-            read_document(engine, store.manifest, projection, entry.tokens, draft, advance)
-        return store.publish(draft, entry, cache_bytes, lambda: sample_queries(engine, store.manifest.profile))
+def _plan(store: Store, entry: Entry, cached: range) -> _Plan:
+    old, reused = store.read(lambda snapshot: _old_version(snapshot, entry))
+    version = repr((digest(entry.text), store.manifest.model.fingerprint, store.manifest.profile))
+    draft = store.drafts.find(entry.id, version) if len(entry.tokens) > PART_TOKENS else Draft()
+    plan = _Plan(entry, cached, draft, old, reused)
+    plan.jobs = {part: job for part in plan.parts if (job := plan.job(part, reused)).tokens and not draft.has(part)}
+    return plan
 
 
-def projection_of(engine: Engine, store: Store) -> torch.Tensor | None:
-    return None if store.projection is None else torch.from_numpy(store.projection).to(engine.bridge.device)
+def _old_version(store: Snapshot, entry: Entry) -> tuple[Record | None, int]:
+    """With the tokens of its whole blocks before the first difference. Its last token has no kNN-LM key to reuse."""
+    old = store.contents.by_id(entry.id)
+    if old is None or old.tokens <= BLOCK_TOKENS or not store.is_intact(old, DATA):
+        return None, 0
+    count = min(old.tokens - 1, len(entry.tokens))
+    same = int(np.append(store.open(old).tokens[:count] != entry.tokens[:count], True).argmax())
+    return old, same - same % BLOCK_TOKENS
 
 
-def _check(engine: Engine, store: Store, cost: Estimate, longest: Tokens) -> None:
-    free_bytes = max(0, shutil.disk_usage(store.path).free - _SPARE_BYTES)
-    if cost.disk_bytes > free_bytes:
-        least_bytes = cost.disk_bytes - cost.cache_bytes
-        raise NoSpace(
-            f"{cost.tokens:,} tokens need about {format_size(cost.disk_bytes)}, and {store.path} has "
-            f"{format_size(free_bytes)} free. --cache-size (cache_bytes= in Python) shrinks that, down to "
-            f"{format_size(least_bytes)} at --cache-size 0; so does a smaller --model for a new store."
-        )
-    if cost.tokens >= _LONG_JOB_TOKENS and _log.isEnabledFor(logging.INFO):
-        seconds = cost.full_depth_tokens * seconds_a_token(engine, longest.ids)
-        _log.info(
-            "Reading %s tokens will take about %s and up to %s of disk.",
-            f"{cost.tokens:,}",
-            format_duration(seconds),
-            format_size(cost.disk_bytes),
-        )
+def _fill(engine: Engine, store: Store, plan: _Plan, shards: Iterator[Shard], advance: Advance) -> None:
+    for part in plan.parts:
+        fresh, reused = next(shards) if part in plan.jobs else None, plan.reused - part * PART_TOKENS
+        if fresh is None and plan.draft.has(part):
+            continue
+        shard = fresh
+        if reused > 0:
+            old = _old_shard(store, plan, part)
+            shard = old and (old.first(min(reused, PART_TOKENS)) + fresh if fresh else old.first(reused))
+        if shard is None or len(shard.keys) != plan.job(part, 0).tokens:  # another writer took what was counted on
+            (shard,) = read_here(engine, store.manifest, [plan.job(part, 0)], advance)
+        plan.draft.put(part, shard)
+
+
+def _old_shard(store: Store, plan: _Plan, part: int) -> Shard | None:
+    old = plan.old
+    try:
+        return None if old is None else store.read(lambda snapshot: snapshot.shard(old, part, part in plan.cached))
+    except StoreError:
+        return None

@@ -1,7 +1,7 @@
 """Answers one question from the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import regex
 import torch
@@ -16,7 +16,7 @@ from retro_mem.lm.recall import MOST_PASSAGES, MOST_RERANKED, close_to_best, pla
 from retro_mem.lm.scope import Scope
 from retro_mem.lm.sentences import Sentence
 from retro_mem.lm.stream import Stream
-from retro_mem.lm.writing import OnText, Writer
+from retro_mem.lm.writing import OnText, Usage, Writer
 from retro_mem.storage.contents import PASSAGE_TOKENS
 from retro_mem.store import Snapshot
 
@@ -30,6 +30,7 @@ class Answer:
 
     text: str
     sources: list[Passage]
+    usage: Usage | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,10 @@ def write_answers(engine: Engine, opened: Sequence[Opened], max_new_tokens: int,
     writers = [Writer(on_text, reply=True, ending=_END_OF_ANSWER) for _ in opened]
     for writer in writers:
         writer.begin(engine, engine.reply_lead)
-    ends = engine.model.generation_config.eos_token_id
-    ends = ends if isinstance(ends, list) else [ends]
     going, logits = list(range(len(opened))), torch.cat([one.logits for one in opened])
     for left in reversed(range(max_new_tokens)):
         chosen = zip(going, logits[:, 0].argmax(-1).tolist(), strict=True)
-        tokens = {number: token for number, token in chosen if not (writers[number].take(token) or token in ends)}
+        tokens = {number: token for number, token in chosen if not writers[number].take(token)}
         if not (left and (going := list(tokens))):
             break
         logits = Stream.step_together([opened[number].stream for number in going], row(list(tokens.values())).T)

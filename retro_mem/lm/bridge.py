@@ -46,6 +46,7 @@ class Output:
 
 
 _attend: ContextVar[tuple[Attend, dict[int, int]]] = ContextVar("attend")
+_check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 _locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 
 
@@ -76,6 +77,16 @@ def evaluating(model: Any) -> Iterator[None]:
             stack.callback(model.train)
             model.eval()
         yield
+
+
+@contextmanager
+def interruptible(check: Callable[[], None]) -> Iterator[None]:
+    """Has this thread call `check`, which may raise, before each pass through a model."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 class Bridge:
@@ -137,6 +148,7 @@ class Bridge:
 
     def run(self, ids: Tensor, positions: Tensor, attend: Attend, recurrent: Recurrent | None, last: int) -> Output:
         """Reads ids [B, T], with logits for the `last` positions. `recurrent` moves on."""
+        _check.get()()
         output = Output()
 
         def before_logits(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:

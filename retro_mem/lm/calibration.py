@@ -14,9 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from retro_mem.lm.engine import Engine
+from retro_mem.lm.engine import Engine, row
 from retro_mem.lm.fits import cached
 from retro_mem.lm.reading import stream_through
+from retro_mem.lm.stream import Flushed
 from retro_mem.progress import progress_bar
 from retro_mem.storage.manifest import Head, Profile
 from retro_mem.storage.quantized import BLOCK_TOKENS
@@ -55,9 +56,12 @@ def calibrate(engine: Engine, progress: bool) -> Profile:
     questions, layers = _questions(engine, ids), engine.bridge.layers
     flushed: list[Tensor] = []
     with progress_bar("Calibrating", len(ids) + questions.numel(), progress) as advance:
-        stream_through(
-            engine, ids, range(len(ids)), layers, lambda part: flushed.append(part.kv[:, :, 0].cpu().clone()), advance
-        )
+
+        def flush(part: Flushed) -> None:
+            flushed.append(part.kv[0, :, :, 0].cpu().clone())
+            advance(len(flushed[-1]))
+
+        stream_through(engine, row(ids), layers, flush)
         asked = []
         for batch in questions.split(_QUESTIONS_AT_ONCE):
             asked.append(engine.queries(batch, range(layers)))

@@ -10,13 +10,11 @@ from retro_mem.lm.engine import Engine
 from retro_mem.lm.live.knn_fit import projection_fit
 from retro_mem.lm.loading import canonical_name
 from retro_mem.storage.manifest import Manifest
-from retro_mem.store import Store
 
 
 def create_store(engine: Engine, path: Path, knn_lm: bool, progress: bool) -> None:
     projection = projection_fit(engine, progress).cpu().numpy() if knn_lm else None
-    shape = None if projection is None else projection.shape
-    Store.create(path, Manifest(engine.record, profile_for(engine, progress), shape), projection)
+    Manifest(engine.record, profile_for(engine, progress), projection).create(path)
     engine.require_same(Manifest.read(path).model, path)  # another process may have been first
 
 

@@ -59,10 +59,10 @@ class Engine:
         return stream
 
     def require_same(self, built_with: ModelRecord, store: object) -> None:
-        ours, theirs = self.record.fingerprint, built_with.fingerprint
-        if not ours.same_weights(theirs) or ours.tokenizer != theirs.tokenizer:
+        if not self.record.is_same(built_with):
             raise ModelMismatch(
-                f"{store} was built with {built_with}, not {self.record}. Load that model, or build a new store."
+                f"{store} was built with {built_with}, not {self.record}. Load that model, or move the store to "
+                "this one with `retro-mem rebuild -m`."
             )
 
     def room_for_passages(self, question: Sequence[int]) -> int:

@@ -1,12 +1,12 @@
 """What a live stream has flushed: on disk in nameless files, and searched together with the store."""
 
-import shutil
 import sqlite3
 import weakref
-from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from retro_mem.indexers import Index, TreeIndex
 from retro_mem.indexers.terms import find_terms
@@ -14,8 +14,8 @@ from retro_mem.kernels.jit import Array
 from retro_mem.lm.tokens import Encoder
 from retro_mem.storage.contents import DEFAULT_CACHE_BYTES
 from retro_mem.storage.documents import Record
-from retro_mem.storage.quantized import BLOCK_TOKENS, encode_block, rows_for
-from retro_mem.storage.scratch import ScratchArray, ScratchFolder, scratch_file
+from retro_mem.storage.quantized import BLOCK_TOKENS, encode_blocks, rows_for
+from retro_mem.storage.scratch import ScratchArray, ScratchFolder, scratch_file, scratch_free_bytes
 
 OVERLAY_ADDRESS = 1 << 50  # past any store's
 _MOST_OCCURRENCES = 256  # the latest of a term, so that a search costs the same however long the stream
@@ -39,9 +39,9 @@ class Overlay:
         weakref.finalize(self, self._terms.close)
         self._channels, self._block_bytes = channels, rows_for(BLOCK_TOKENS) * channels
         self._file = scratch_file(self)
-        budget_bytes = min(DEFAULT_CACHE_BYTES, _free_bytes(self._file) // 4)
+        budget_bytes = min(DEFAULT_CACHE_BYTES, scratch_free_bytes() // 4)
         self._most_blocks = budget_bytes // self._block_bytes if channels else 0
-        self._open_block = np.empty((0, channels), np.float32)
+        self._open_block = torch.empty(0, channels, dtype=torch.float32)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -65,11 +65,11 @@ class Overlay:
     def text(self, start: int, end: int) -> str:
         return self._characters.data[start:end].tobytes().decode("utf-32-le")
 
-    def take(self, ids: Array, successors: Array, kv: NDArray[np.float32], hidden_keys: Array) -> None:
+    def take(self, ids: Array, successors: Array, kv: Tensor, hidden_keys: Array) -> None:
         """The next tokens, the token after each, their keys and values [T, layers, 2, G, D] and kNN-LM keys."""
         positions = np.arange(len(self), len(self) + len(ids))
         for index, (layer, head) in zip(self.indexes, self._key_heads, strict=True):
-            index.add(kv[:, layer, 0, head], OVERLAY_ADDRESS + positions)
+            index.add(kv[:, layer, 0, head].numpy(), OVERLAY_ADDRESS + positions)
         if self.hidden is not None:
             self.hidden.add(hidden_keys, positions)
         if self._most_blocks:
@@ -93,13 +93,13 @@ class Overlay:
         self._file.seek(number % self._most_blocks * self._block_bytes)
         return np.frombuffer(self._file.read(self._block_bytes), np.uint8).reshape(-1, width)
 
-    def _cache(self, rows: NDArray[np.float32]) -> None:
+    def _cache(self, rows: Tensor) -> None:
         """A block that is not full is written too, and again when it has more."""
-        first, rows = len(self) // BLOCK_TOKENS, np.concatenate([self._open_block, rows])
+        first, rows = len(self) // BLOCK_TOKENS, torch.cat([self._open_block, rows])
         for number, start in enumerate(range(0, len(rows), BLOCK_TOKENS), first):
             self._file.seek(number % self._most_blocks * self._block_bytes)
-            self._file.write(encode_block(rows[start : start + BLOCK_TOKENS]).data)
-        self._open_block = rows[len(rows) - len(rows) % BLOCK_TOKENS :].copy()
+            self._file.write(encode_blocks(rows[start : start + BLOCK_TOKENS]).numpy().data)
+        self._open_block = rows[len(rows) - len(rows) % BLOCK_TOKENS :].clone()
 
     def _index_terms(self) -> None:
         """The last word may go on in the next flush, so the last pair of words is read again then."""
@@ -110,8 +110,3 @@ class Overlay:
         with self._terms:
             self._terms.executemany("INSERT OR IGNORE INTO terms VALUES (?, ?)", rows)
         self._searchable = self._searchable + int(pairs.places[-1]) if len(pairs.places) else len(self._characters)
-
-
-def _free_bytes(file: Any) -> int:
-    """A nameless file's name is its descriptor, which serves as a path here."""
-    return shutil.disk_usage(file.name).free

@@ -1,115 +1,170 @@
-"""Reads a document through the model, and says beforehand what that will cost."""
+"""Reads the parts of documents through the model.
 
-import time
-from collections.abc import Sequence
+Each part is read by itself, after a few of the tokens before it. So parts can share a batch or go to other machines,
+and an interrupted or edited document need not be read from its start.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from retro_mem.lm.engine import Engine, row
-from retro_mem.lm.projection import project
+from retro_mem.lm.projection import projected, projection_of
 from retro_mem.lm.stream import Flush, Flushed
 from retro_mem.progress import Advance
-from retro_mem.storage.documents import part_bytes, parts_within
-from retro_mem.storage.draft import Draft
+from retro_mem.storage.documents import PART_TOKENS
+from retro_mem.storage.draft import Shard
 from retro_mem.storage.manifest import Manifest
+from retro_mem.storage.quantized import BLOCK_TOKENS, encode_blocks, rows_for
 
 # A short reading window keeps attention a small share of the cost.
 READ_TOKENS = 512
 KEPT_TOKENS = 128
 
-_TEXT_BYTES_A_TOKEN = 80  # the text, token ids, offsets and postings
-_DOCUMENT_BYTES = 8192
-_TIMED_TOKENS = 256
+_LEAST_FILLED = 0.8  # of its batch's longest row, by any other
+_GPU_BATCH_TOKENS, _GPU_BATCH_BYTES = 8192, 1 << 28  # in one pass, and of the keys and values that it makes in 8 bits
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """`disk_bytes` is the most that the job needs while it runs, and `cache_bytes` the part that a budget can cut."""
+class Job:
+    """Tokens to read, of which the first are context only. With `cached`, every layer's keys and values are kept."""
 
-    tokens: int
-    disk_bytes: int
-    cache_bytes: int
-    full_depth_tokens: float
-    """The work, in tokens that pass through every layer."""
+    ids: NDArray[Any]
+    context: int
+    cached: bool
 
+    @staticmethod
+    def of(ids: NDArray[Any], start: int, stop: int, cached: bool) -> "Job":
+        context = min(start, KEPT_TOKENS)
+        return Job(ids[start - context : stop], context, cached)
 
-def stream_through(
-    engine: Engine, ids: NDArray[Any], span: range, depth: int | None, flush: Flush, advance: Advance = lambda _: None
-) -> None:
-    """Flushes the tokens of `span`, read under the prefix after a few of the tokens before them."""
-
-    def counted(flushed: Flushed) -> None:
-        flush(flushed)
-        advance(len(flushed.kv))
-
-    if span:
-        stream = engine.prefix.fork(size=READ_TOKENS, keep=KEPT_TOKENS, depth=depth, flush=counted)
-        stream.read(row(ids[max(0, span.start - KEPT_TOKENS) : span.start]), flush=False)
-        stream.read(row(ids[span.start : span.stop]))
-        stream.flush()
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - self.context
 
 
-def read_document(
-    engine: Engine, manifest: Manifest, projection: Tensor | None, ids: NDArray[Any], draft: Draft, advance: Advance
-) -> None:
-    """Without a `projection` for kNN-LM keys, the model stops at the last layer whose keys are kept."""
-
-    def flush(flushed: Flushed) -> None:
-        keys = None if projection is None or flushed.hidden is None else project(flushed.hidden, projection)
-        draft.take(flushed.kv.float().cpu().numpy(), keys)
-
-    uncached, cached = (None, None) if projection is not None else (_retrieval_depth(manifest), manifest.model.layers)
-    if projection is not None or manifest.model.layers:
-        stream_through(engine, ids, range(draft.first_cached), uncached, flush, advance)
-        stream_through(engine, ids, range(draft.first_cached, len(ids)), cached, flush, advance)
+Reader = Callable[[Engine, Manifest, Iterable[Job], Advance], Iterator[Shard]]
+"""Gives each job's shard, in order."""
 
 
-def plan_cache(engine: Engine, lengths: Sequence[int], budget_bytes: int) -> list[range]:
-    """The cache files to write for each document: those that the later ones will not push out again.
-
-    Keys that could never be spliced back are not worth keeping.
-    """
-    plan, channels = [], engine.record.channels
-    budget_bytes = budget_bytes if engine.bridge.splices else -1
-    for tokens in reversed(lengths):
-        plan.append(parts_within(tokens, channels, budget_bytes))
-        budget_bytes = -1 if plan[-1].start else budget_bytes - _cache_bytes(channels, tokens, plan[-1])
-    return plan[::-1]
-
-
-def estimate(manifest: Manifest, lengths: Sequence[int], plan: Sequence[range]) -> Estimate:
-    model, tokens = manifest.model, sum(lengths)
-    cache_bytes = sum(_cache_bytes(model.channels, length, parts) for length, parts in zip(lengths, plan, strict=True))
-    # A key lies in the draft and in the log as floats, and in a page as bytes; pages and files have room to spare.
-    key_bytes = len(manifest.profile.key_heads) * (11 * model.head_dim + 48) + 11 * manifest.key_dim
-    disk_bytes = cache_bytes + tokens * (key_bytes + _TEXT_BYTES_A_TOKEN) + len(lengths) * _DOCUMENT_BYTES
-    cached = tokens if manifest.key_dim or not model.layers else min(tokens, cache_bytes / model.channels * 64 / 68)
-    work = cached + (tokens - cached) * _retrieval_depth(manifest) / max(1, model.layers)
-    return Estimate(tokens, disk_bytes, cache_bytes, work)
+def stream_through(engine: Engine, ids: Tensor, depth: int | None, flush: Flush) -> None:
+    """Flushes ids [B, T], read under the prefix."""
+    stream = engine.prefix.fork(size=READ_TOKENS, keep=KEPT_TOKENS, depth=depth, flush=flush)
+    stream.read(ids)
+    stream.flush()
 
 
 def keys_and_values(engine: Engine, ids: NDArray[Any]) -> Tensor:
     """Those of a short text [T, layers, 2, G, D], on the CPU."""
     flushed: list[Tensor] = []
-    stream_through(engine, ids, range(len(ids)), engine.bridge.layers or None, lambda part: flushed.append(part.kv))
+    stream_through(engine, row(ids), engine.bridge.layers or None, lambda part: flushed.append(part.kv[0]))
     return torch.cat(flushed).cpu()
 
 
-def seconds_a_token(engine: Engine, ids: NDArray[Any]) -> float:
-    """Timed on the start of a text, after a first pass that pays for warming up."""
-    keys_and_values(engine, ids[:1])
-    start = time.perf_counter()
-    tokens = len(keys_and_values(engine, ids[:_TIMED_TOKENS]))
-    return (time.perf_counter() - start) / tokens
-
-
-def _retrieval_depth(manifest: Manifest) -> int:
+def retrieval_depth(manifest: Manifest) -> int:
     return max((head.layer + 1 for head in manifest.profile.heads), default=0)
 
 
-def _cache_bytes(channels: int, tokens: int, parts: range) -> int:
-    return sum(part_bytes(tokens, part, channels) for part in parts)
+def batch_rows(engine: Engine) -> int:
+    """Whole parts that are read side by side. A CPU gains nothing from more than one."""
+    most_tokens = min(_GPU_BATCH_TOKENS, _GPU_BATCH_BYTES // max(1, engine.record.channels))
+    return 1 if engine.bridge.device.type == "cpu" else max(1, most_tokens // READ_TOKENS)
+
+
+def in_runs(items: Iterable[Any], size: Callable[[Any], int], most: int) -> Iterator[list[Any]]:
+    """Consecutive items whose sizes add up to `most` at most, or a larger one alone."""
+    run, total = list[Any](), 0
+    for item in items:
+        if run and total + size(item) > most:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run
+
+
+def read_here(engine: Engine, manifest: Manifest, jobs: Iterable[Job], advance: Advance) -> Iterator[Shard]:
+    """The `Reader` of this process. It looks ahead for jobs of like length. A GPU reads on while shards are taken."""
+    rows, waiting = batch_rows(engine), list[_Flushes]()
+    for run in in_runs(jobs, lambda job: job.tokens, rows * PART_TOKENS):
+        flushes = [_Flushes(job, manifest, engine.bridge.device) for job in run]
+        for batch in _alike(flushes, rows * READ_TOKENS):
+            _read_batch(engine, manifest, batch, advance)
+        yield from (one.shard() for one in waiting)
+        waiting = flushes
+        if engine.bridge.device.type == "cpu":
+            yield from (waiting.pop(0).shard() for _ in range(len(waiting)))
+    yield from (one.shard() for one in waiting)
+
+
+class _Flushes:
+    """Gathers one job's shard on the host. A GPU copies to pinned memory, and nothing waits for that."""
+
+    def __init__(self, job: Job, manifest: Manifest, device: torch.device) -> None:
+        model, pinned = manifest.model, device.type == "cuda"
+        width = len(manifest.profile.key_heads) * model.head_dim + manifest.key_dim
+        self.job, self._pinned = job, pinned
+        self._keys = torch.empty(job.tokens, width, dtype=torch.float32, pin_memory=pinned)
+        self._cache = torch.empty(
+            rows_for(job.tokens) * job.cached, model.channels, dtype=torch.uint8, pin_memory=pinned
+        )
+        self._taken, self._left_over = -job.context, list[Tensor]()
+        self._copied = torch.cuda.Event() if pinned else None
+
+    def take(self, keys: Tensor, kv: Tensor) -> int:
+        """The next keys [T, W], and keys and values [T, channels]. Returns how many were the job's own."""
+        own = slice(max(0, -self._taken), max(0, self.job.tokens - self._taken))
+        start, self._taken = max(0, self._taken), self._taken + len(keys)
+        keys, kv = keys[own], kv[own]
+        self._keys[start : start + len(keys)].copy_(keys, self._pinned)
+        if self.job.cached and len(kv):
+            kv = torch.cat([*self._left_over, kv]) if self._left_over else kv
+            whole = len(kv) if self._taken >= self.job.tokens else len(kv) - len(kv) % BLOCK_TOKENS
+            blocks, self._left_over = encode_blocks(kv[:whole]), [kv[whole:]] * (whole < len(kv))
+            self._cache[rows_for(start - start % BLOCK_TOKENS) :][: len(blocks)].copy_(blocks, self._pinned)
+        if self._copied is not None:
+            self._copied.record(torch.cuda.current_stream(keys.device))
+        return len(keys)
+
+    def shard(self) -> Shard:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return Shard(self._keys.numpy(), self._cache.numpy() if self.job.cached else None)
+
+
+def _alike(flushes: list[_Flushes], most_tokens: int) -> Iterator[list[_Flushes]]:
+    """Batches, each with its longest job first."""
+    batch: list[_Flushes] = []
+    for one in sorted(flushes, key=lambda one: (one.job.cached, -len(one.job.ids))):
+        if batch:
+            first = batch[0].job
+            fits = (len(batch) + 1) * min(len(first.ids), READ_TOKENS) <= most_tokens
+            if not (fits and one.job.cached == first.cached and len(one.job.ids) >= _LEAST_FILLED * len(first.ids)):
+                yield batch
+                batch = []
+        batch.append(one)
+    yield batch
+
+
+def _read_batch(engine: Engine, manifest: Manifest, batch: Sequence[_Flushes], advance: Advance) -> None:
+    """Without kNN-LM keys, the model stops at the last layer whose keys are kept. Padding comes last."""
+    projection, first = projection_of(manifest, engine.bridge.device), batch[0].job
+    if projection is None and not manifest.model.layers:
+        return
+    ids = np.stack([np.pad(one.job.ids, (0, len(first.ids) - len(one.job.ids)), "edge") for one in batch])
+
+    def flush(flushed: Flushed) -> None:
+        keys = [flushed.kv[:, :, layer, 0, head].float() for layer, head in manifest.profile.key_heads]
+        if projection is not None and flushed.hidden is not None:
+            keys.append(projected(flushed.hidden, projection))
+        rows = zip(batch, torch.cat(keys, dim=2), flushed.kv.flatten(2), strict=True)
+        advance(sum(one.take(own_keys, kv) for one, own_keys, kv in rows))
+
+    depth = manifest.model.layers if first.cached else retrieval_depth(manifest)
+    stream_through(engine, torch.from_numpy(ids.astype(np.int64)), depth if projection is None else None, flush)

@@ -13,7 +13,7 @@ from retro_mem.lm.window import Window
 
 
 class Flushed(NamedTuple):
-    """Unrotated keys and values [T, layers, 2, G, D] of the next T tokens, and their final hidden states [T, E]."""
+    """Unrotated keys and values [B, T, layers, 2, G, D] of the next tokens, and their final hidden states [B, T, E]."""
 
     kv: Tensor
     hidden: Tensor | None
@@ -59,12 +59,10 @@ class Stream:
         """Tokens that fit in the model's window after those now in it."""
         return self._capacity - len(self.window)
 
-    def read(self, ids: Tensor, *, flush: bool = True) -> None:
-        """Reads ids [B, T] and computes no logits. Without `flush` they are context only."""
+    def read(self, ids: Tensor) -> None:
+        """Reads ids [B, T] and computes no logits."""
         for chunk in self._chunks(ids):
             self._step(chunk, last=0)
-            if not flush:
-                self._hidden, self._flushed = [], self._recent.shape[1]
 
     def logits(self, ids: Tensor, last: int = 0) -> Tensor:
         """Reads ids [B, T] and returns logits [B, last, V] for the last positions, or for all if `last` is 0."""
@@ -139,7 +137,7 @@ class Stream:
         """Hands on every token that has not been flushed yet."""
         count = self._recent.shape[1] - self._flushed
         if self._flush is not None and count:
-            hidden = torch.cat(self._hidden) if self._hidden else None
+            hidden = torch.cat(self._hidden, dim=1) if self._hidden else None
             self._flush(Flushed(self._keys_and_values(len(self.window) - count, count), hidden))
         self._hidden, self._flushed = [], self._recent.shape[1]
 
@@ -168,7 +166,7 @@ class Stream:
         """Notes that ids [B, T] have been read."""
         self._recent = torch.cat([self._recent.expand(len(ids), -1), ids], dim=1)
         if self._flush is not None and output.hidden is not None:
-            self._hidden.append(output.hidden[0])
+            self._hidden.append(output.hidden)
         return output
 
     def _run(self, ids: Tensor, attend: Attend, last: int = 0) -> Output:
@@ -197,12 +195,14 @@ class Stream:
                 front.append(layer, rotary.shift(layer, k, shift), v)
 
     def _keys_and_values(self, start: int, count: int) -> Tensor:
-        """Unrotated, [count, layers, 2, G, D], from a position of the window's first row."""
+        """Unrotated, [B, count, layers, 2, G, D], from a position of the window."""
         parts = []
         for layer in range(self._depth or self.bridge.layers):
             k, v = self.window.tokens(layer, start, start + count)
-            parts += [self._unrotated(layer, k, start)[0].transpose(0, 1), v[0].transpose(0, 1)]
-        return torch.stack(parts, dim=1).unflatten(1, (-1, 2)) if parts else torch.empty(count, 0, 2, 0, 0)
+            parts += [self._unrotated(layer, k, start).transpose(1, 2), v.transpose(1, 2)]
+        if not parts:
+            return torch.empty(len(self._recent), count, 0, 2, 0, 0, device=self.bridge.device)
+        return torch.stack(parts, dim=2).unflatten(2, (-1, 2))
 
     def _asking(self, layer: int, q: Tensor, start: int, scale: float | None) -> Tensor:
         return self._unrotated(layer, q, start).float() * (scale or q.shape[-1] ** -0.5)

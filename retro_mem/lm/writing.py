@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from retro_mem.lm.stream import Stream
 
 MAX_NEW_TOKENS = 1 << 24
 _ENDING_CHARACTERS = 64  # how far back an ending may start
+_MOST_STOPS, _STOP_CHARACTERS = 16, 1024
+_NEXT_SPEAKER = regex.compile(r"\s*\n(User|Assistant):")  # a model with no chat template writes both parts
 
 OnText = Callable[[str], object] | None
 
@@ -33,6 +35,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
+    stop: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         as_count(self.max_new_tokens, "max_new_tokens", MAX_NEW_TOKENS)
@@ -46,6 +49,14 @@ class Sampling:
             raise InvalidInput(f"seed must be a whole number from 0 to 2^63 - 1, not {self.seed!r}.")
         if not self.temperature and (self.top_k or self.top_p):
             raise InvalidInput("top_k and top_p shape sampling, so they need a temperature above 0.")
+        if len(self.stops) > _MOST_STOPS or not all(
+            isinstance(s, str) and 0 < len(s) <= _STOP_CHARACTERS for s in self.stops
+        ):
+            raise InvalidInput(f"stop must be up to {_MOST_STOPS} strings of 1 to {_STOP_CHARACTERS:,} characters.")
+
+    @property
+    def stops(self) -> list[str]:
+        return list(self.stop) if isinstance(self.stop, list | tuple) else [self.stop]  # type: ignore[list-item]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -53,6 +64,15 @@ class Sampling:
         return {"max_new_tokens": self.max_new_tokens, "do_sample": self.temperature > 0} | (
             shape if self.temperature else {}
         )
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`cut_short` if the text ended only because `max_new_tokens` was reached."""
+
+    prompt_tokens: int
+    new_tokens: int
+    cut_short: bool
 
 
 class Writer(StoppingCriteria):
@@ -72,7 +92,9 @@ class Writer(StoppingCriteria):
         self._decode: Callable[[int], str] = str
         self._pieces: list[str] = []
         self._waiting = self._before = ""
+        self._end_tokens: list[int] = []
         self.ends: list[int] = []
+        self.ended = False
 
     @property
     def text(self) -> str:
@@ -81,6 +103,8 @@ class Writer(StoppingCriteria):
     def write(self, engine: Engine, stream: Stream, prompt: list[int], sampling: Sampling) -> str:
         """`prompt` is what the stream has yet to read."""
         self.begin(engine, prompt)
+        if endings := [*map(regex.escape, sampling.stops), *([self._ending.pattern] if self._ending else [])]:
+            self._ending = regex.compile("|".join(endings))
         ids, device = row(prompt).to(engine.bridge.device), engine.bridge.device
         with torch.random.fork_rng(
             [device] * (device.type != "cpu"), sampling.seed is not None, device_type=device.type
@@ -107,13 +131,18 @@ class Writer(StoppingCriteria):
 
     def begin(self, engine: Engine, prompt: list[int]) -> None:
         self._decode = engine.encoder.decoder(after=prompt[-8:])
+        ends = engine.model.generation_config.eos_token_id
+        self._end_tokens = ends if isinstance(ends, list) else [ends]
+
+    def usage(self, prompt_tokens: int) -> Usage:
+        return Usage(prompt_tokens, len(self.ends), not self.ended)
 
     def finish(self) -> str:
         self._hand_on(self._waiting.rstrip() if self._reply else self._waiting)
         return self.text
 
     def take(self, token: int) -> bool:
-        """Returns whether the text has come to its ending."""
+        """Returns whether the text has come to its end."""
         self._on_token(token)
         piece = self._decode(token)
         self.ends.append(len(piece) + (self.ends[-1] if self.ends else 0))
@@ -124,7 +153,8 @@ class Writer(StoppingCriteria):
         if ended := bool(ending and not ending.partial):
             self._waiting = settled
         self._hand_on(settled.rstrip() if self._reply else settled)
-        return ended
+        self.ended = ended or token in self._end_tokens
+        return self.ended
 
     def _hand_on(self, settled: str) -> None:
         self._waiting = self._waiting[len(settled) :]
@@ -133,6 +163,10 @@ class Writer(StoppingCriteria):
             self._before = (self._before + piece)[-_ENDING_CHARACTERS:]
             if self._on_text is not None:
                 self._on_text(piece)
+
+
+def reply_writer(engine: Engine, on_text: OnText, on_token: Callable[[int], object]) -> Writer:
+    return Writer(on_text, reply=True, ending=None if engine.template.is_chat else _NEXT_SPEAKER, on_token=on_token)
 
 
 def continuing(stream: Stream) -> Any:

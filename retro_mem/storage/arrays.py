@@ -6,15 +6,13 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from retro_mem.errors import StoreError
-from retro_mem.storage.files import private, require_size
+from retro_mem.storage.files import checksum, damaged, private, remove_file, require_size, sync
 
 _ALIGNMENT = 64
 _FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.bin")
@@ -23,6 +21,7 @@ _FILE_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.bin")
 class Saved(TypedDict):
     file: str
     length: int
+    checksum: NotRequired[int]
 
 
 class GrowingArray:
@@ -37,6 +36,7 @@ class GrowingArray:
         self._dtype, self._shape, self.path = np.dtype(dtype), shape, path
         self._row_bytes = self._dtype.itemsize * math.prod(shape)
         self._map: mmap.mmap | None = None
+        self.summed = 0, 0  # the first rows that have a checksum, and that checksum
         self._room: NDArray[Any] = np.empty((0, *shape), dtype)
         if path is not None and length:
             require_size(path, length * self._row_bytes)
@@ -58,13 +58,20 @@ class GrowingArray:
         self.extend(len(rows))[:] = rows
 
     def truncate(self, length: int) -> None:
-        self.data = self._room[:length]
+        self.data, self.summed = self._room[:length], self.summed if self.summed[0] <= length else (0, 0)
+
+    def checksum(self) -> int:
+        """Of an array that is only appended to. It reads the new rows alone."""
+        self.summed = len(self.data), checksum(self.data[self.summed[0] :], self.summed[1])
+        return self.summed[1]
+
+    def is_intact(self) -> bool:
+        return checksum(self.data[: self.summed[0]]) == self.summed[1]
 
     def sync(self) -> None:
         if self._map is not None and self.path is not None:
             self._map.flush()
-            with open(self.path, "rb+") as file:
-                os.fsync(file.fileno())
+            sync([self.path])
 
     def _reserve(self, rows: int) -> None:
         if self.path is None:
@@ -88,10 +95,15 @@ class GrowingArray:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), size, rows * self._row_bytes - size)
         else:
-            file.truncate(rows * self._row_bytes)
+            file.seek(size)
+            for start in range(size, rows * self._row_bytes, 1 << 22):
+                file.write(bytes(min(1 << 22, rows * self._row_bytes - start)))
+            file.flush()
         return rows
 
     def _attach(self, path: Path, rows: int) -> None:
+        if path.is_symlink():  # a store from a stranger must not have us write elsewhere
+            raise damaged(path, "it is a link")
         writable = os.access(path, os.W_OK)
         with open(path, "rb+" if writable else "rb") as file:
             access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_COPY
@@ -113,22 +125,28 @@ class ArrayFolder:
 
     def open(self, saved: Saved, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> GrowingArray:
         if self.path is None or not _FILE_NAME.fullmatch(saved["file"]):
-            raise StoreError(f"{self.path} is damaged: its catalog names the file {saved['file']!r}.")
-        return GrowingArray(dtype, shape, self.path / saved["file"], saved["length"])
+            raise damaged(self.path, f"its catalog names the file {saved['file']!r}")
+        array = GrowingArray(dtype, shape, self.path / saved["file"], saved["length"])
+        array.summed = (saved["length"], saved["checksum"]) if "checksum" in saved else (0, 0)
+        return array
 
-    def save(self, kind: str, array: GrowingArray) -> Saved:
-        """Makes an array durable here, copying it if it lives elsewhere. Returns what the catalog must record."""
+    def save(self, kind: str, array: GrowingArray, changes: bool = False) -> Saved:
+        """Makes an array durable here, copying it if it lives elsewhere. Returns what the catalog must record.
+
+        One whose rows can change has no checksum of its own.
+        """
         if array.path is None or array.path.parent != self.path:
             rows, array = array.data, self.new(kind, array.data.dtype, array.data.shape[1:])
             array.append(rows)
         assert array.path is not None, "RAM is not durable"
-        array.sync()
-        return {"file": array.path.name, "length": len(array)}
+        if changes or array.summed[0] < len(array):
+            array.sync()
+        saved: Saved = {"file": array.path.name, "length": len(array)}
+        return saved if changes else {**saved, "checksum": array.checksum()}
 
     def sweep(self, states: Iterable[bytes | None]) -> None:
         """Removes each array's file that none of the committed `states` names. The caller must keep writers out."""
         kept = {name for state in states for name in _FILE_NAME.findall((state or b"").decode())}
         for file in list(self.path.glob("*.bin")) if self.path else ():
             if _FILE_NAME.fullmatch(file.name) and file.name not in kept:
-                with suppress(PermissionError):  # Windows keeps a file that a reader has mapped, until a later sweep
-                    file.unlink()
+                remove_file(file)

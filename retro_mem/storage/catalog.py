@@ -1,9 +1,10 @@
-"""The LMDB database in which every change to a store is published by one commit."""
+"""The LMDB file in which every change to a store is published by one commit."""
 
-import hashlib
-import json
+import errno
 import os
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,156 +12,162 @@ from typing import Any
 
 import lmdb
 
-from retro_mem.errors import StoreError
-from retro_mem.storage.files import PRIVATE_FILE, require_size
+from retro_mem.errors import NoSpace, StoreError
+from retro_mem.storage.files import PRIVATE_FILE, damaged, private, require_size, sync
+from retro_mem.storage.table import GENERATION, Table
 
-_MAP_BYTES = 1 << 38  # address space only: the file grows with its contents
-_PIECE_BYTES = 4000  # within one LMDB page
-
-
-class Table:
-    """The keys of a transaction that start with one prefix."""
-
-    def __init__(self, transaction: Any, prefix: bytes = b"") -> None:
-        self._transaction = transaction
-        self._prefix = prefix
-
-    def __truediv__(self, name: str) -> "Table":
-        return Table(self._transaction, self._prefix + name.encode() + b"/")
-
-    def get(self, key: bytes) -> bytes | None:
-        value: bytes | None = self._transaction.get(self._prefix + key)
-        return value
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._transaction.put(self._prefix + key, value)
-
-    def delete(self, key: bytes) -> None:
-        self._transaction.delete(self._prefix + key)
-
-    def get_json(self, key: bytes, default: Any = None) -> Any:
-        value = self.get(key)
-        return default if value is None else json.loads(value)
-
-    def put_json(self, key: bytes, value: Any) -> None:
-        self.put(key, json.dumps(value).encode())
-
-    def put_large(self, name: str, value: bytes) -> None:
-        """Keeps a value in pieces, and writes only those that changed."""
-        pieces, starts = self / name, range(0, len(value), _PIECE_BYTES)
-        for start in starts:
-            if pieces.get(number_key(start)) != value[start : start + _PIECE_BYTES]:
-                pieces.put(number_key(start), value[start : start + _PIECE_BYTES])
-        pieces.clear(start=number_key(len(value)))
-
-    def get_large(self, name: str) -> bytearray:
-        return bytearray().join(piece for _, piece in (self / name).scan())
-
-    def clear(self, start: bytes = b"") -> None:
-        for key in [key for key, _ in self.scan(start=start)]:
-            self.delete(key)
-
-    def scan(self, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
-        """The rest of the key, and the value, of each key that is `prefix` then `start` or later, in order."""
-        prefix = self._prefix + prefix
-        cursor = self._transaction.cursor()
-        if cursor.set_range(prefix + start):
-            for key, value in cursor:
-                if not key.startswith(prefix):
-                    return
-                yield key[len(prefix) :], value
-
-
-def number_key(number: int) -> bytes:
-    """A key that sorts as the number does."""
-    return number.to_bytes(8, "big")
-
-
-def id_key(id: str) -> bytes:
-    return hashlib.sha256(id.encode(errors="surrogatepass")).digest()  # LMDB keys stop at 511 bytes
+_HEADROOM_BYTES = 1 << 34  # of address space only, for one commit: the file grows with its contents
+_PATIENCE_SECONDS = 30
 
 
 def _size_path(path: Path) -> Path:
     return path.with_name(f"{path.name}-size")
 
 
+def _map_bytes(file_bytes: int) -> int:
+    return 2 * file_bytes + _HEADROOM_BYTES
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.VersionMismatchError) as error:
+        raise damaged(path, str(error).removeprefix(f"{path}: ")) from error
+    except lmdb.Error as error:
+        # LMDB reports a write that was cut short as EIO.
+        if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EFBIG, errno.EIO)):
+            raise NoSpace(f"Cannot write to {path}: {error}. If the disk is full, free some space.") from error
+        raise StoreError(f"Cannot use {path}: {error}.") from error
+
+
 class Catalog:
-    """One LMDB file. LMDB allows one handle on it in a process, so `open` shares and `close` counts."""
+    """LMDB allows one handle on a file in a process, so `open` shares and `close` counts."""
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
-        self._path = path
-        self._identity = identity
-        self._users = 0
-        self._pid = 0
+        self._path, self._identity = path, identity
+        self._users = self._transactions = self._pid = self._mapped_bytes = 0
         self._environment: Any = None
 
     @staticmethod
-    def create(path: Path) -> None:
-        lmdb.open(str(path), subdir=False, mode=PRIVATE_FILE, lib_version=0).close()
+    def create(path: Path, source: Table | None = None, generation: int = 0) -> None:
+        """A synced file with the entries of `source`. Unlike LMDB's own copy, it takes no byte of a deleted one."""
+        path.unlink(missing_ok=True)
+        options: dict[str, Any] = {"subdir": False, "mode": PRIVATE_FILE, "lock": False, "lib_version": 0}
+        with _reporting(path), lmdb.open(str(path), map_size=1 << 20, **options) as environment:
+            if source is not None:
+                environment.set_mapsize(_map_bytes(sum(len(key) + len(value) for key, value in source.scan())))
+                with environment.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(source.scan(), append=True)
+                    Table(transaction).put_json(GENERATION, generation)
+        sync([path])
 
     @staticmethod
     def open(path: Path) -> "Catalog":
+        if path.is_symlink() or path.with_name(f"{path.name}-lock").is_symlink():
+            raise damaged(path, "it or its lock is a link")
         recorded = _size_path(path).read_bytes() if _size_path(path).exists() else b""
-        require_size(path, int.from_bytes(recorded, "little") or 1)
+        require_size(path, int.from_bytes(recorded[:8], "little") * (recorded[8:] in (b"", recorded[:8])) or 1)
         status = path.stat()
         identity = status.st_dev, status.st_ino
-        with _guard:
-            catalog = _open.setdefault(identity, Catalog(path, identity))
+        with _guard, _reporting(path):
+            catalog = _open.get(identity) or Catalog(path, identity)
+            catalog._connect()
             catalog._users += 1
-        return catalog
+            return _open.setdefault(identity, catalog)
 
     def close(self) -> None:
         with _guard:
             self._users -= 1
             if self._users == 0:
                 del _open[self._identity]
-                self._disconnect()
+                self._environment.close()
+
+    @property
+    def is_mostly_free(self) -> bool:
+        """LMDB reuses free pages, but never gives them back."""
+        with self.transaction():
+            counts = self._environment.stat()
+        used_bytes = counts["psize"] * (counts["branch_pages"] + counts["leaf_pages"] + counts["overflow_pages"])
+        return self._path.stat().st_size > 4 * used_bytes + (16 << 20)
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[Table]:
         """A snapshot, or the one writer's turn. A write is durable on a clean exit, and undone by an exception."""
-        try:
-            with self._connect().begin(write=write) as transaction:
-                yield Table(transaction)
-            if write:
-                self._record_size()
-        except lmdb.Error as error:
-            raise StoreError(f"Cannot {'write' if write else 'read'} {self._path}: {error}.") from error
+        with _reporting(self._path):
+            transaction = self._begin(write)
+            try:
+                with transaction:
+                    yield (table := Table(transaction))
+                    table.update_checksum()
+                if write:
+                    self._committed()
+            finally:
+                self._end()
 
-    def _record_size(self) -> None:
-        """So that `open` can tell a truncated file. LMDB's own count will not do: it skips free pages at the end.
+    def _begin(self, write: bool) -> Any:
+        """The map can grow only while this process has no transaction, so it does so long before it must."""
+        outgrown, deadline = False, time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            with _guard:
+                self._connect()
+                if (write or outgrown) and not self._transactions:
+                    self._grow()
+                self._users, self._transactions = self._users + 1, self._transactions + 1
+            try:
+                if write:
+                    self._environment.reader_check()  # a reader that was killed would keep old pages in use
+                return self._environment.begin(write=write)
+            except BaseException as error:
+                self._end()
+                if not isinstance(error, lmdb.MapResizedError) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001 * outgrown)
+                outgrown = True
 
-        The file never shrinks, so a record that is old or lost is harmless, and needs no sync.
-        """
-        size = self._path.stat().st_size.to_bytes(8, "little")
-        with (
-            suppress(OSError),
-            open(os.open(_size_path(self._path), os.O_RDWR | os.O_CREAT, PRIVATE_FILE), "rb+") as file,
-        ):
-            if file.read() != size:
-                file.seek(0)
-                file.write(size)
-
-    def _connect(self) -> Any:
+    def _end(self) -> None:
         with _guard:
-            if self._pid != os.getpid():  # a forked child must not use its parent's handle
-                self._disconnect()
-                self._environment = lmdb.open(
-                    str(self._path),
-                    subdir=False,
-                    map_size=_MAP_BYTES,
-                    mode=PRIVATE_FILE,
-                    readonly=not os.access(self._path, os.W_OK),
-                    lock=os.access(self._path.parent, os.W_OK),
-                )
-                self._pid = os.getpid()
-            return self._environment
+            self._transactions -= 1
+            self.close()
 
-    def _disconnect(self) -> None:
-        if self._environment is not None:
-            self._environment.close()
-            self._environment = None
+    def _grow(self) -> None:
+        with suppress(FileNotFoundError):  # a later catalog has taken over
+            if 4 * self._mapped_bytes < 3 * (wanted := _map_bytes(self._path.stat().st_size)):
+                self._environment.set_mapsize(wanted)
+                self._mapped_bytes = wanted
+
+    def _committed(self) -> None:
+        """Records the size, so that `open` can tell a truncated file. LMDB's count skips free pages at the end.
+
+        The file never shrinks, so an old record is harmless, and needs no sync. It is doubled, to tell a torn one.
+        """
+        with suppress(OSError):
+            size = 2 * self._path.stat().st_size.to_bytes(8, "little")
+            with open(private(str(_size_path(self._path)), os.O_RDWR | os.O_CREAT), "rb+") as file:
+                if file.read() != size:
+                    file.seek(0)
+                    file.write(size)
+        if sys.platform == "darwin":
+            sync([self._path.parent])
+
+    def _connect(self) -> None:
+        if self._pid != os.getpid():  # a forked child must not use its parent's handle
+            if self._environment is not None:
+                self._environment.close()
+            self._mapped_bytes, self._transactions = _map_bytes(self._path.stat().st_size), 0
+            self._environment = lmdb.open(
+                str(self._path),
+                subdir=False,
+                map_size=self._mapped_bytes,
+                mode=PRIVATE_FILE,
+                readonly=not os.access(self._path, os.W_OK),
+                lock=os.access(self._path.parent, os.W_OK),
+                max_readers=1024,
+            )
+            self._pid = os.getpid()
 
 
 _open: dict[tuple[int, int], Catalog] = {}
-_guard = threading.Lock()
+_guard = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_guard._at_fork_reinit)  # type: ignore[attr-defined]

@@ -1,11 +1,11 @@
 """The catalog's tables of documents and of cached keys and values, as one transaction sees them."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 
-from retro_mem.storage.catalog import Table, id_key, number_key
 from retro_mem.storage.conversations import CHECKPOINT, Conversations, speaker
-from retro_mem.storage.documents import PART_TOKENS, Record, folder_name, part_bytes, part_name
+from retro_mem.storage.documents import DATA, PART_TOKENS, Record, folder_name, part_bytes, part_name, parts_of
+from retro_mem.storage.table import Table, id_key, number_key
 
 PASSAGE_TOKENS = 128
 DEFAULT_CACHE_BYTES = 4_000_000_000
@@ -36,6 +36,7 @@ class Contents:
         self._records = table / "records"  # by the address after the last token
         self._ends = table / "ends"  # that address, by id and by folder
         self._cached = table / "cached"  # the size of each cache file, by the address of its first token
+        self._checksums = table / "checksums"  # by folder and file name
         self.conversations = Conversations(table)
         self.totals = Totals(**table.get_json(b"totals", {}))
 
@@ -57,6 +58,9 @@ class Contents:
         _, value = next(self._records.scan(start=number_key(max(0, address + 1))), (None, None))
         return None if value is None else Record(**json.loads(value))
 
+    def holds(self, record: Record) -> bool:
+        return self._ends.get(folder_name(record.folder).encode()) is not None
+
     def is_cached(self, record: Record, position: int) -> bool:
         return self._cached.get(number_key(record.address + position - position % PART_TOKENS)) is not None
 
@@ -65,16 +69,20 @@ class Contents:
         if record is None:
             return set()
         starts, conversation = range(0, record.tokens, PART_TOKENS), self.conversations.get(record.id)
-        files = {"data", *(part_name(part) for part, start in enumerate(starts) if self.is_cached(record, start))}
+        files = {DATA, *(part_name(part) for part, start in enumerate(starts) if self.is_cached(record, start))}
         return files | {CHECKPOINT} if conversation and conversation.checkpoint_folder == record.folder else files
 
-    def add(self, record: Record, parts: range) -> None:
-        """`record` must start at totals.next_address."""
-        end = number_key(record.address + record.tokens)
-        self._records.put_json(end, asdict(record))
-        for name in self._names(record):
-            self._ends.put(name, end)
-        for part in parts:
+    def checksum(self, record: Record, file: str) -> int | None:
+        """None for a file that format 1 or 2 wrote."""
+        checksum: int | None = (self._checksums / folder_name(record.folder)).get_json(file.encode())
+        return checksum
+
+    def add(self, record: Record, checksums: dict[str, int]) -> None:
+        """`record` must start at totals.next_address. `checksums` are those of its files."""
+        self._put(record)
+        for file, checksum in checksums.items():
+            (self._checksums / folder_name(record.folder)).put_json(file.encode(), checksum)
+        for part in (part for part in parts_of(record.tokens) if part_name(part) in checksums):
             size_bytes = part_bytes(record.tokens, part, self._channels)
             self._cached.put_json(number_key(record.address + part * PART_TOKENS), size_bytes)
             self.totals.cached_bytes += size_bytes
@@ -87,7 +95,20 @@ class Contents:
             self._ends.delete(name)
         for address in range(record.address, record.address + record.tokens, PART_TOKENS):
             self._uncache(number_key(address))
+        (self._checksums / folder_name(record.folder)).clear()
         self._count(record, -1)
+
+    def rename(self, record: Record, id: str, origin: str) -> None:
+        self._ends.delete(id_key(record.id))
+        self._put(replace(record, id=id, origin=origin))
+        self.requote(record.id, id)
+
+    def requote(self, old: str, new: str | None) -> None:
+        """Has the replies that quote an id name another, or none."""
+        for turn in filter(None, map(self.after, self.conversations.quoting(old))):
+            quoted = [id for id in (new if id == old else id for id in turn.quoted) if id is not None]
+            self._put(replace(turn, quoted=quoted))
+            self.conversations.requote(turn, quoted)
 
     def trim_cache(self, budget_bytes: int) -> set[int]:
         """Sets the budget and drops the oldest cache files past it. Returns the folders that lost any."""
@@ -98,8 +119,14 @@ class Contents:
             assert record is not None
             folders.add(record.folder)
             self._uncache(oldest)
-        self._table.put_json(b"totals", asdict(self.totals))
+        self._table.put_json(b"totals", vars(self.totals))
         return folders
+
+    def _put(self, record: Record) -> None:
+        end = number_key(record.address + record.tokens)
+        self._records.put_json(end, vars(record))
+        for name in self._names(record):
+            self._ends.put(name, end)
 
     def _names(self, record: Record) -> list[bytes]:
         return [folder_name(record.folder).encode()] + [id_key(record.id)] * (record.role is None)
@@ -119,4 +146,4 @@ class Contents:
             self.totals.passages += sign * _passages(record)
         else:
             self.totals.unsearched_tokens += sign * record.tokens
-        self._table.put_json(b"totals", asdict(self.totals))
+        self._table.put_json(b"totals", vars(self.totals))

@@ -1,68 +1,42 @@
 """A folder of arrays and a catalog, which one process at a time changes and any number read."""
 
 import os
-import shutil
-import tempfile
+import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from retro_mem.errors import StoreError
-from retro_mem.storage.catalog import Catalog, Table
-from retro_mem.storage.files import PRIVATE_FOLDER, private, sync_folder
+from retro_mem.storage.catalog import Catalog
+from retro_mem.storage.files import damaged, remove_file, reporting_full_disk, sync
+from retro_mem.storage.table import GENERATION, Table
 
 _T = TypeVar("_T")
-_CATALOG = "catalog.lmdb"
-_GENERATION = b"generation"
+_CATALOG_FILE = re.compile(r"catalog(?:-([1-9]\d*))?\.lmdb(-lock|-size|\.new)?")
 _LOCK_FREE_TRIES = 3
 
 
-def is_vacant(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
-@contextmanager
-def creating(path: Path) -> Iterator[Path]:
-    """A private folder with an empty catalog. A new one appears at `path` whole, on a clean exit, if no other has."""
-    path = path.resolve()
-    if path.is_dir():  # it may be a mount point or someone's working directory, so it cannot be replaced
-        path.chmod(PRIVATE_FOLDER)
-        open(path / _CATALOG, "xb", opener=private).close()
-        Catalog.create(path / _CATALOG)
-        yield path
-        sync_folder(path)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".retro-mem-", dir=path.parent))
-    try:
-        Catalog.create(draft / _CATALOG)
-        yield draft
-        sync_folder(draft)
-        try:
-            os.replace(draft, path)
-        except OSError:
-            if is_vacant(path):
-                raise
-        sync_folder(path.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+def catalog_name(number: int) -> str:
+    return f"catalog-{number}.lmdb" if number else "catalog.lmdb"
 
 
 class Database:
     """Keeps its owner's view of the folder at the latest commit, by calling `load` whenever it falls behind.
 
     Readers take no lock. A commit may free pages and files that the next writer reuses, so a read counts only if
-    nothing was committed while it ran; otherwise it runs again.
+    nothing was committed while it ran; otherwise it runs again. Of several catalogs, the highest number counts.
     """
 
-    def __init__(self, path: Path, load: Callable[[Table], None]) -> None:
-        self.path = path
-        self._load = load
-        self._catalog: Catalog | None = Catalog.open(path / _CATALOG)
+    def __init__(self, path: Path, load: Callable[[Table], None] = lambda _: None) -> None:
+        self.path, self._load = path, load
         self._lock = threading.RLock()
         self._generation: int | None = None
+        self._number, catalog = self._open_current()
+        self._catalog: Catalog | None = catalog
+        _databases.add(self)
 
     def close(self) -> None:
         with self._lock:
@@ -70,28 +44,24 @@ class Database:
                 self._catalog.close()
                 self._catalog = None
 
-    def remove_files(self) -> None:
-        for file in self.path.glob(f"{_CATALOG}*"):
-            file.unlink()
-
     def generation(self) -> int:
         """A number that every commit raises."""
-        with self._lock:
-            return self._latest()
+        with self._lock, self._transaction() as table:
+            return self._generation_of(table)
 
     def read(self, work: Callable[[Table], _T]) -> _T:
         with self._lock:
             for _ in range(_LOCK_FREE_TRIES):
-                with self._open().transaction() as table:
-                    generation = table.get_json(_GENERATION, 0)
+                with self._transaction() as table:
+                    generation = self._generation_of(table)
                     try:
                         self._catch_up(table)
                         result = work(table)
-                    except (OSError, StoreError):
-                        if self._latest() == generation:
+                    except Exception:
+                        if self.generation() == generation:
                             raise
                         continue
-                if self._latest() == generation:
+                if self.generation() == generation:
                     return result
             with self.alone() as table:
                 return work(table)
@@ -99,7 +69,7 @@ class Database:
     @contextmanager
     def alone(self) -> Iterator[Table]:
         """The latest commit, with writers kept out."""
-        with self._lock, self._open().transaction(write=True) as table:
+        with self._lock, reporting_full_disk(self.path), self._transaction(write=True) as table:
             self._catch_up(table)
             yield table
 
@@ -107,26 +77,82 @@ class Database:
     def write(self) -> Iterator[Table]:
         """One commit. The body must sync what it wrote to files. After an exception, the view is loaded afresh."""
         with self._lock:
-            with self._open().transaction(write=True) as table:
-                generation = self._catch_up(table) + 1
-                self._generation = None
+            with self.alone() as table:
+                generation, self._generation = self._generation_of(table) + 1, None
+                table.start_checksum()
                 yield table
-                table.put_json(_GENERATION, generation)
+                table.put_json(GENERATION, generation)
             self._generation = generation
 
-    def _catch_up(self, table: Table) -> int:
-        generation: int = table.get_json(_GENERATION, 0)
-        if generation != self._generation:
+    @property
+    def is_mostly_free(self) -> bool:
+        return self._catalog is not None and self._catalog.is_mostly_free
+
+    def supersede(self, latest: Table, source: Table) -> None:
+        """Within `alone`, which gave `latest` and has changed nothing: commits a new catalog, a copy of `source`."""
+        path = self.path / catalog_name(self._number + 1)
+        draft = path.with_name(f"{path.name}.new")
+        try:
+            Catalog.create(draft, source, self._generation_of(latest) + 1)
+            os.replace(draft, path)  # no file has that name yet
+        finally:
+            draft.unlink(missing_ok=True)
+        sync([self.path])
+
+    def sweep(self, everything: bool = False) -> None:
+        """Within `alone`: removes the files of all other catalogs, or of this one too."""
+        others = [name for name, number, _ in self._files() if everything or number != self._number]
+        if others:
+            sync([self.path])  # whoever committed this catalog may have been killed before that
+        for name in others:
+            remove_file(self.path / name)
+
+    @contextmanager
+    def _transaction(self, write: bool = False) -> Iterator[Table]:
+        while True:
+            if self._catalog is None:
+                raise StoreError(f"{self.path} is closed. Open it again.")
+            with self._catalog.transaction(write) as table:
+                if self._current() == self._number:
+                    yield table
+                    return
+            old, (self._number, self._catalog) = self._catalog, self._open_current()
+            old.close()
+
+    def _open_current(self) -> tuple[int, Catalog]:
+        while True:
+            number = self._current()
+            try:
+                return number, Catalog.open(self.path / catalog_name(number))
+            except (OSError, StoreError):
+                if self._current() == number:
+                    raise
+
+    def _current(self) -> int:
+        return max((number for _, number, suffix in self._files() if not suffix), default=0)
+
+    def _files(self) -> list[tuple[str, int, str | None]]:
+        matches = map(_CATALOG_FILE.fullmatch, os.listdir(self.path))
+        return [(match[0], int(match[1] or 0), match[2]) for match in matches if match]
+
+    def _generation_of(self, table: Table) -> int:
+        if not (value := table.get(GENERATION) or b"0").isdigit():
+            raise damaged(self.path / catalog_name(self._number), "it has no valid generation")
+        return int(value)
+
+    def _catch_up(self, table: Table) -> None:
+        if (generation := self._generation_of(table)) != self._generation:
             self._generation = None
             self._load(table)
             self._generation = generation
-        return generation
 
-    def _latest(self) -> int:
-        with self._open().transaction() as table:
-            return int(table.get_json(_GENERATION, 0))
 
-    def _open(self) -> Catalog:
-        if self._catalog is None:
-            raise StoreError(f"{self.path} is closed. Open it again.")
-        return self._catalog
+def _after_fork() -> None:
+    """The thread that held a lock is not in the child, and may have been halfway through a change to the view."""
+    for database in _databases:
+        database._lock, database._generation = threading.RLock(), None
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from retro_mem.storage.files import durable, require_size
+from retro_mem.storage.files import damaged, require_size, write_file
 from retro_mem.storage.quantized import BLOCK_TOKENS, RANGE_ROWS, rows_for
 
+DATA = "data"
 PART_TOKENS = 4096
 INDEXED_ROLES = None, "user"  # what a model wrote, or was told to be, is never recalled
 _MARK_CHARACTERS = 1024
@@ -45,6 +46,16 @@ class Record:
     private: bool = False
     quoted: Sequence[str] = ()
     """The ids that a reply drew on."""
+    origin: str | None = None
+    """The file that a document is kept in step with, or "" for none. Formats 1 and 2 do not say."""
+
+    @property
+    def file(self) -> str:
+        return self.id if self.origin is None else self.origin
+
+    @property
+    def addresses(self) -> range:
+        return range(self.address, self.address + self.tokens)
 
     @property
     def indexed(self) -> bool:
@@ -61,20 +72,23 @@ def folder_name(folder: int) -> str:
     return f"{folder:016x}"
 
 
+def parts_of(tokens: int) -> range:
+    return range(-(-tokens // PART_TOKENS))
+
+
 def part_name(part: int) -> str:
     return f"cache-{part:d}"
 
 
-def write_data(folder: Path, text: str, tokens: NDArray[Any], starts: NDArray[Any], terms: NDArray[Any]) -> list[int]:
-    """Returns the size of each section."""
+def write_data(
+    folder: Path, text: str, tokens: NDArray[Any], starts: NDArray[Any], terms: NDArray[Any]
+) -> tuple[list[int], int]:
+    """Returns the size of each section, and the file's checksum."""
     sizes = [len(text[at : at + _MARK_CHARACTERS].encode()) for at in range(0, len(text), _MARK_CHARACTERS)]
-    sections = tokens, starts, np.cumsum([0, *sizes]), terms, np.frombuffer(text.encode(), np.uint8)
-    with durable(folder / "data") as file:
-        written = []
-        for section, dtype in zip(sections, _SECTIONS.values(), strict=True):
-            file.write(bytes(-file.tell() % 8))
-            written.append(file.write(section.astype(dtype, copy=False).data))
-        return written
+    values = tokens, starts, np.cumsum([0, *sizes]), terms, np.frombuffer(text.encode(), np.uint8)
+    sections = [part.astype(dtype, copy=False) for part, dtype in zip(values, _SECTIONS.values(), strict=True)]
+    pieces = [piece for section in sections for piece in (section.data, bytes(-section.nbytes % 8))]
+    return [section.nbytes for section in sections], write_file(folder / DATA, pieces[:-1])
 
 
 def _mapped(path: Path, size_bytes: int) -> NDArray[np.uint8]:
@@ -91,7 +105,7 @@ class DocumentFiles:
         self._parts: dict[int, NDArray[np.uint8]] = {}
         self._folder = documents / folder_name(record.folder)
         offsets = np.cumsum([0, *(size + -size % 8 for size in record.section_bytes[:-1])])
-        data = _mapped(self._folder / "data", int(offsets[-1]) + record.section_bytes[-1])
+        data = _mapped(self._folder / DATA, int(offsets[-1]) + record.section_bytes[-1])
         self.tokens, self.starts, self._marks, self.terms, self._text = (
             data[offset : offset + size].view(dtype)
             for offset, size, dtype in zip(offsets, record.section_bytes, _SECTIONS.values(), strict=True)
@@ -100,7 +114,10 @@ class DocumentFiles:
     def text(self, start: int, end: int) -> str:
         """The characters from `start` up to `end`."""
         first, last = start // _MARK_CHARACTERS, -(-end // _MARK_CHARACTERS)
-        text = self._text[self._marks[first] : self._marks[last]].tobytes().decode()
+        try:
+            text = self._text[self._marks[first] : self._marks[last]].tobytes().decode()
+        except (UnicodeError, IndexError) as error:
+            raise damaged(self._folder / DATA, "its text cannot be read") from error
         return text[start - first * _MARK_CHARACTERS : end - first * _MARK_CHARACTERS]
 
     def whole_text(self) -> str:
@@ -109,10 +126,13 @@ class DocumentFiles:
     def block(self, number: int, width: int) -> NDArray[np.uint8]:
         """A quantized block of `width` channels, whose part must be in the cache."""
         part, place = divmod(number, PART_TOKENS // BLOCK_TOKENS)
+        return self.part(part, width)[place * (RANGE_ROWS + BLOCK_TOKENS) :][: RANGE_ROWS + BLOCK_TOKENS]
+
+    def part(self, part: int, width: int) -> NDArray[np.uint8]:
         if part not in self._parts:
             size_bytes = part_bytes(self.record.tokens, part, width)
             self._parts[part] = _mapped(self._folder / part_name(part), size_bytes).reshape(-1, width)
-        return self._parts[part][place * (RANGE_ROWS + BLOCK_TOKENS) :][: RANGE_ROWS + BLOCK_TOKENS]
+        return self._parts[part]
 
 
 def part_bytes(tokens: int, part: int, width: int) -> int:
@@ -122,7 +142,7 @@ def part_bytes(tokens: int, part: int, width: int) -> int:
 
 def parts_within(tokens: int, width: int, budget_bytes: int) -> range:
     """The last parts of a document that fit the budget together."""
-    first = stop = -(-tokens // PART_TOKENS)
+    first = stop = len(parts_of(tokens))
     while first > 0 and (budget_bytes := budget_bytes - part_bytes(tokens, first - 1, width)) >= 0:
         first -= 1
     return range(first, stop)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import tempfile
 import weakref
 from contextlib import suppress
@@ -18,13 +19,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "retro-mem"
 
 
-def scratch_file(owner: object) -> IO[bytes]:
-    """Closed when its owner goes. It is in the cache folder if it can be, since /tmp is often RAM."""
-    folder = None
+def _scratch_folder() -> Path:
+    """The cache folder if it can be, since /tmp is often RAM."""
     with suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)
-        folder = cache_folder() if os.access(cache_folder(), os.W_OK) else None
-    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    return cache_folder() if os.access(cache_folder(), os.W_OK) else Path(tempfile.gettempdir())
+
+
+def scratch_free_bytes() -> int:
+    return shutil.disk_usage(_scratch_folder()).free
+
+
+def scratch_file(owner: object) -> IO[bytes]:
+    """Closed when its owner goes."""
+    file = tempfile.TemporaryFile(dir=_scratch_folder())  # noqa: SIM115
     weakref.finalize(owner, file.close)
     return file
 

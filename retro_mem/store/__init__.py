@@ -1,5 +1,7 @@
 """Documents, conversations and their indexes in one folder, changed by one commit at a time. It needs no model."""
 
-from retro_mem.store.store import DocumentInfo, Entry, Snapshot, Store, digest
+from retro_mem.store.entries import Added, DocumentInfo, Entry, Failed, digest
+from retro_mem.store.snapshot import Snapshot
+from retro_mem.store.store import Store
 
-__all__ = ["DocumentInfo", "Entry", "Snapshot", "Store", "digest"]
+__all__ = ["Added", "DocumentInfo", "Entry", "Failed", "Snapshot", "Store", "digest"]

@@ -1,6 +1,6 @@
 """Every vector index of a store, opened and committed together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from retro_mem.indexers import ExactIndex, Index
 from retro_mem.indexers.backends import make_index
 from retro_mem.storage.arrays import ArrayFolder
-from retro_mem.storage.catalog import Table
-from retro_mem.storage.documents import Record, addresses
-from retro_mem.storage.draft import HIDDEN, Draft
+from retro_mem.storage.contents import Contents
+from retro_mem.storage.documents import PART_TOKENS, Record, addresses, parts_of
+from retro_mem.storage.draft import Draft
+from retro_mem.storage.files import damaged
 from retro_mem.storage.manifest import Manifest
 from retro_mem.storage.successors import Successors
+from retro_mem.storage.table import Table
 
 NEIGHBORS = 128  # keys that each query of a retrieval head fetches
 _RECALL = 0.95
@@ -39,35 +41,60 @@ class Indexes:
         heads, dim = range(len(manifest.profile.key_heads)), manifest.model.head_dim
         self.public = [opened(f"index-{number}", dim, "ip") for number in heads]
         self.private = [opened(f"private-{number}", dim, "ip", exact=True) for number in heads]
-        self.hidden = opened(HIDDEN, manifest.key_dim, "l2") if manifest.key_dim else None
+        self.hidden = opened("hidden", manifest.key_dim, "l2") if manifest.key_dim else None
         self.successors = Successors(table / "successors", folder)
 
     def tune(self, samples: Sequence[NDArray[Any]]) -> None:
         for index, sample in zip(self.public, samples, strict=True):
             index.tune(sample, NEIGHBORS, _RECALL)
 
-    def add(self, record: Record, draft: Draft, tokens: NDArray[Any]) -> None:
-        def extend(index: Index, name: int | str, count: int) -> None:
-            batches = draft.keys(name, index.dim, count)
-            index.extend((keys, record.address + start + np.arange(len(keys))) for start, keys in batches)
+    def samples(self) -> list[NDArray[Any]]:
+        """What `tune` was given."""
+        return [index.target.queries for index in self.public if index.target]
 
-        for number, index in enumerate(self.private if record.private else self.public):
-            extend(index, number, record.tokens)
+    def add(self, record: Record, draft: Draft, tokens: NDArray[Any]) -> None:
+        for part in parts_of(record.tokens):
+            keys, start = draft.keys(part), record.address + part * PART_TOKENS
+            for index, columns, stop in self._holders(record):
+                count = min(len(keys), stop - start)
+                index.extend([(keys[:count, columns], np.arange(start, start + count))])
         if self.hidden is not None and record.role is None:
-            extend(self.hidden, HIDDEN, record.tokens - 1)  # nothing follows the last token
             self.successors.add(record.address, tokens)
+
+    def keys(self, record: Record, span: range) -> NDArray[np.float32]:
+        """As in a `Shard`, for some of a record's addresses."""
+        keys = np.zeros((len(span), sum(index.dim for index in (*self.public, self.hidden) if index is not None)), "f4")
+        for index, columns, stop in self._holders(record):
+            keys[: stop - span.start, columns] = index.get(range(span.start, min(span.stop, stop)))
+        return keys
+
+    def _holders(self, record: Record) -> Iterator[tuple[Index, slice, int]]:
+        """Each index that has keys of a record, with their columns in a shard and the address at which they stop."""
+        heads, stop = self.private if record.private else self.public, record.addresses.stop
+        for number, index in enumerate(heads):
+            yield index, slice(number * index.dim, (number + 1) * index.dim), stop
+        if self.hidden is not None and record.role is None:
+            yield self.hidden, slice(-self.hidden.dim, None), stop - 1  # nothing follows the last token
 
     def remove(self, table: Table, records: Sequence[Record]) -> None:
         for index in self._by_name.values():
             index.discard(addresses(records))
         for record in records:
             if self.hidden is not None and record.role is None:
-                Successors.remove(table / "successors", record.address, record.tokens)
+                self.successors.remove(table / "successors", record.address, record.tokens)
 
-    def commit(self, table: Table) -> None:
+    def commit(self, table: Table, contents: Contents, afresh: bool) -> None:
         for name, index in self._by_name.items():
             index.commit(table / name, self._folder)
+        if self.hidden is not None and (afresh or len(self.successors) > 2 * len(self.hidden) + PART_TOKENS):
+            self.successors.keep_only(table / "successors", (r.addresses for r in contents.records() if not r.role))
         self.successors.commit(table / "successors")
+
+    def require_intact(self) -> None:
+        for index in self._by_name.values():
+            index.require_intact()
+        if not self.successors.is_intact():
+            raise damaged(f"A file of runs in {self._folder.path}")
 
     def settle(self) -> None:
         for index in self._by_name.values():
@@ -77,6 +104,6 @@ class Indexes:
     def sweep(table: Table, folder: ArrayFolder, manifest: Manifest) -> None:
         """Frees what the latest commit does not name. The caller must keep writers out."""
         heads = range(len(manifest.profile.key_heads))
-        names = [HIDDEN, "successors", *(f"{kind}-{number}" for kind in ("index", "private") for number in heads)]
+        names = ["hidden", "successors", *(f"{kind}-{number}" for kind in ("index", "private") for number in heads)]
         folder.sweep((table / name).get(b"state") for name in names)
         Successors.sweep(table / "successors", folder)

@@ -1,151 +1,100 @@
 """The store's reads and commits."""
 
-import hashlib
+import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from retro_mem.errors import InvalidInput, UnknownDocument
+from retro_mem.errors import ModelMismatch, NoSpace, StoreError
 from retro_mem.storage.arrays import ArrayFolder
-from retro_mem.storage.catalog import Table
-from retro_mem.storage.contents import Contents, Totals
-from retro_mem.storage.conversations import CHECKPOINT, Conversation, speaker
-from retro_mem.storage.database import Database, creating
-from retro_mem.storage.documents import DocumentFiles, Record, folder_name, write_data
-from retro_mem.storage.draft import Draft
-from retro_mem.storage.files import PRIVATE_FOLDER, durable, folder_bytes, sync_folder
-from retro_mem.storage.manifest import Manifest
-from retro_mem.storage.pending import Pending
+from retro_mem.storage.contents import Totals
+from retro_mem.storage.conversations import Conversation
+from retro_mem.storage.database import Database
+from retro_mem.storage.documents import Record, folder_name
+from retro_mem.storage.draft import Draft, Drafts
+from retro_mem.storage.files import PRIVATE_FOLDER, damaged, folder_bytes, reporting_full_disk, sync
+from retro_mem.storage.manifest import MARKER, Manifest, read_marker
+from retro_mem.storage.pending import Pending, if_free
+from retro_mem.storage.table import Table
+from retro_mem.store.entries import DocumentInfo, Entry
+from retro_mem.store.snapshot import Snapshot
 
 if TYPE_CHECKING:  # the indexes import Numba, which `list` and `info` should not wait for
-    from retro_mem.indexers.lexical import LexicalIndex
+    from retro_mem.store.changes import Change
     from retro_mem.store.indexes import Indexes
 
 _T = TypeVar("_T")
 
-_FOLDERS = "documents", "indexes", "pending"
+_FOLDERS = "documents", "indexes", "pending", "drafts"
 _BACKEND, _DEFAULT_BACKEND = b"backend", "tree"
 
 
-@dataclass(frozen=True)
-class DocumentInfo:
-    id: str
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A text to commit, with its token ids and the character at which each starts. The rest is as in `Record`."""
-
-    id: str
-    text: str
-    tokens: NDArray[Any]
-    starts: NDArray[Any]
-    role: str | None = None
-    private: bool = False
-    quoted: Sequence[str] = ()
-    checkpoint: tuple[int, bytes] | None = None
-    """The revision of the conversation that this reply follows, and what to resume from after it."""
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The store at one commit. It is valid only within the call that it is handed to."""
-
-    table: Table
-    contents: Contents
-    indexes: "Indexes"
-    open: Callable[[Record], DocumentFiles]
-
-    def lexical(self, private: bool = False) -> "LexicalIndex":
-        from retro_mem.indexers.lexical import LexicalIndex
-
-        return LexicalIndex(self.table / ("private-terms" if private else "terms"))
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 class Store:
+    manifest: Manifest
+
     def __init__(self, path: Path) -> None:
-        self.manifest = Manifest.read(path)
+        read_marker(path)
         self.path = path.resolve()
+        self.drafts = Drafts(self.path / "drafts")
+        self.successor_path = self.path / "rebuilding"  # the store that `become` is to swap in
         self._documents = self.path / "documents"
         self._arrays = ArrayFolder(self.path / "indexes")
         self._pending = Pending(self.path / "pending", self._documents)
         self._indexes: Indexes | None = None
-        self._database = Database(self.path, self._drop_indexes)
-
-    @staticmethod
-    def create(path: Path, manifest: Manifest, projection: NDArray[np.float32] | None) -> None:
-        with creating(path) as folder:
-            manifest.write(folder, projection)
-
-    @cached_property
-    def projection(self) -> NDArray[np.float32] | None:
-        return self.manifest.read_projection(self.path)
+        self._stamp: bytes | None = b""
+        self._database = Database(self.path, self._load)
+        try:
+            self._database.read(lambda _: None)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._database.close()
         self._indexes = None
 
-    def discard_if_unused(self, with_folder: bool) -> None:
-        """Removes the store's own files if nothing was ever added to it, and nothing is being added."""
-        with self._database.alone() as table:
-            if self._contents(table).totals.next_address == 0 and not self._pending:
-                Manifest.remove(self.path)
-                self._database.remove_files()
-                for folder in [self.path / name for name in _FOLDERS] + [self.path] * with_folder:
-                    with suppress(OSError):
-                        folder.rmdir()
+    def read(self, work: Callable[[Snapshot], _T]) -> _T:
+        """Calls `work` on the latest commit, and again if another process commits meanwhile."""
+        return self._database.read(lambda table: work(self._snapshot(table)))
 
     def generation(self) -> int:
         """A number that every commit raises."""
         return self._database.generation()
 
     def totals(self) -> Totals:
-        return self._database.read(lambda table: self._contents(table).totals)
+        return self.read(lambda store: store.contents.totals)
 
     def backend(self) -> str:
-        return str(self._database.read(lambda table: table.get_json(_BACKEND, _DEFAULT_BACKEND)))
+        return self._database.read(_backend)
 
     def record(self, id: str) -> Record | None:
-        return self._database.read(lambda table: self._contents(table).by_id(id))
+        return self.read(lambda store: store.contents.by_id(id))
+
+    def records(self) -> list[Record]:
+        return self.read(lambda store: store.contents.records())
 
     def conversation(self, name: str) -> Conversation | None:
-        return self._database.read(lambda table: self._contents(table).conversations.get(name))
+        return self.read(lambda store: store.contents.conversations.get(name))
 
     def holds(self, id: str) -> bool:
         return bool(self.record(id) or self.conversation(id))
 
     def documents(self) -> list[DocumentInfo]:
         tokens: dict[str, int] = {}
-        for record in self._database.read(lambda table: self._contents(table).records()):
+        for record in self.records():
             tokens[record.id] = tokens.get(record.id, 0) + record.tokens
         return [DocumentInfo(*item) for item in tokens.items()]
-
-    def text(self, id: str) -> str:
-        def read(table: Table) -> str:
-            return "".join(
-                (speaker(record.role, first=not number) if record.role else "") + self._files(record).whole_text()
-                for number, record in enumerate(self._known(self._contents(table), id))
-            )
-
-        return self._database.read(read)
 
     def info(self) -> dict[str, Any]:
         model, totals = self.manifest.model, self.totals()
         return {
             "path": str(self.path),
-            "format": self.manifest.format,
+            "format": read_marker(self.path)["format"],
             "model": model.name,
             "revision": model.revision,
             "retrieval_heads": [[head.layer, head.query] for head in self.manifest.profile.heads],
@@ -158,70 +107,66 @@ class Store:
             "cache_budget_bytes": totals.cache_budget_bytes,
         }
 
-    def read(self, work: Callable[[Snapshot], _T]) -> _T:
-        """Calls `work` on the latest commit, and again if another process commits meanwhile."""
-        return self._database.read(lambda table: work(self._snapshot(table)))
-
-    @contextmanager
-    def draft(self, tokens: int, parts: range) -> Iterator[Draft]:
-        """A place for a document's flushes. Whatever of it has not been published on exit is removed."""
-        self._make_folders()
-        name = folder_name(secrets.randbits(63))
-        lock = self._pending.claim(name)
-        try:
-            with closing(Draft(self._documents / name, tokens, self.manifest.profile.key_heads, parts)) as draft:
-                yield draft
-        finally:
-            lock.release()
-            self.sweep()
-
     def publish(
         self,
-        draft: Draft,
-        entry: Entry,
+        drafts: Sequence[tuple[Entry, Draft]],
         cache_bytes: int | None,
         sample_queries: Callable[[], Sequence[NDArray[Any]]],
-    ) -> tuple[Record, bool]:
-        """Commits a finished draft: a turn after the others, or a document in place of any with its id.
+    ) -> list[tuple[Record, bool]]:
+        """Commits finished drafts together. Returns each one's record, and whether it replaced another."""
+        from retro_mem.store.changes import write_files
 
-        Returns its record, and whether it replaced one.
-        """
-        from retro_mem.indexers.lexical import Postings
+        folders = [secrets.randbits(63) for _ in drafts]
+        self.make_folders()
+        try:
+            with reporting_full_disk(self.path), self._pending.claim(folders):
+                written = [write_files(self._documents, n, *draft) for n, draft in zip(folders, drafts, strict=True)]
+                paths = [self._documents / folder_name(folder) for folder in folders]
+                files = [path / name for path, one in zip(paths, written, strict=True) for name in one.checksums]
+                sync([*files, *paths, self._documents])
+                samples = [] if self.totals().next_address else sample_queries()
+                with self._changing() as change:
+                    if not change.store.contents.totals.next_address:
+                        change.store.indexes.tune(samples)
+                    added = [change.add(one) for one in written]
+                    change.trim_cache(cache_bytes)
+            return added
+        finally:
+            with suppress(StoreError):  # the next writer tries again
+                self.sweep()
 
-        draft.close()
-        folder = int(draft.folder.name, 16)
-        record = Record(entry.id, 0, len(entry.tokens), digest(entry.text), folder, [], entry.role, 0, entry.private)
-        postings = Postings.of(entry.text if record.indexed else "", entry.starts)
-        section_bytes = write_data(draft.folder, entry.text, entry.tokens, entry.starts, postings.terms)
-        if entry.checkpoint is not None:
-            with durable(draft.folder / CHECKPOINT) as file:
-                file.write(entry.checkpoint[1])
-        sync_folder(draft.folder)
-        sync_folder(self._documents)
-        samples = [] if self.totals().next_address else sample_queries()
-        with self._changing() as store:
-            self._require_kind(store.contents, entry.id, conversation=entry.role is not None)
-            if not store.contents.totals.next_address:
-                store.indexes.tune(samples)
-            old = store.contents.by_id(entry.id)
-            self._remove(store, [old] if old else [])
-            record = replace(record, address=store.contents.totals.next_address, section_bytes=section_bytes)
-            if entry.role is None:
-                store.contents.add(record, draft.parts)
-            else:
-                record = self._add_turn(store.contents, record, entry, draft.parts)
-            if record.indexed:
-                store.lexical(record.private).add(record.address, postings)
-                store.indexes.add(record, draft, entry.tokens)
-            self._trim(store.contents, cache_bytes)
-        return record, old is not None
+    def forget(self, ids: Iterable[str]) -> list[str]:
+        """Removes all of the documents, or none if one is unknown. Returns the conversations that had quoted them."""
+        ids = list(dict.fromkeys(ids))
+        with self._changing() as change:
+            quoting = change.forget(ids)
+        self._forgot(ids)
+        return quoting
+
+    def forget_unchanged(self, records: Sequence[Record]) -> list[Record]:
+        """Removes those of some documents that no other writer has changed, and returns them."""
+        if not records:
+            return []
+        with self._changing() as change:
+            records = [record for record in records if change.store.contents.by_id(record.id) == record]
+            change.forget([record.id for record in records])
+        self._forgot([record.id for record in records])
+        return records
+
+    def _forgot(self, ids: list[str]) -> None:
+        self.drafts.sweep(ids)
+        self._discard_successor()
+        self.sweep()
+
+    def rename(self, moves: Sequence[tuple[Record, str, str]]) -> list[bool]:
+        """Gives each document a new id and origin, unless another writer has been in between."""
+        with self._changing() as change:
+            return [change.rename(*move) for move in moves]
 
     def set_cache_budget(self, cache_bytes: int) -> None:
         if cache_bytes != self.totals().cache_budget_bytes:
-            self._make_folders()
-            with self._database.write() as table:
-                self._trim(self._contents(table), cache_bytes)
-                self.manifest = self.manifest.upgraded(self.path)
+            with self._changing() as change:
+                change.trim_cache(cache_bytes)
             self.sweep()
 
     def rebuild(self, backend: str | None = None) -> None:
@@ -230,122 +175,118 @@ class Store:
             pass
         self.sweep()
 
-    def forget(self, ids: Iterable[str]) -> list[str]:
-        """Removes all of the documents, or none if one is unknown. Returns the conversations that had quoted them."""
-        ids = list(dict.fromkeys(ids))
-        with self._changing() as store:
-            self._remove(store, [record for id in ids for record in self._known(store.contents, id)])
-            quoting = self._withdraw(store.contents, ids)
+    def compact(self) -> None:
+        """Writes the indexes and the catalog anew, with nothing of what was forgotten, and drops unfinished work."""
+        self.rebuild()
+        self.drafts.sweep([], everything=True)
+        self._discard_successor()
+        with self._database.alone() as table:
+            self._database.supersede(table, table)
         self.sweep()
-        return quoting
 
-    def require_known(self, ids: Iterable[str]) -> None:
-        self._database.read(lambda table: [self._known(self._contents(table), id) for id in ids])
+    def become(self, other: "Store", generation: int) -> bool:
+        """Takes over all that another store holds, in one commit, unless this one has moved on from `generation`.
 
-    def _known(self, contents: Contents, id: str) -> list[Record]:
-        """A document, or the turns of a conversation."""
-        if records := contents.named(id):
-            return records
-        raise UnknownDocument(f"{self.path} has no document {id!r}. `retro-mem list` shows the ids.")
+        Both are of no more use then. The other must be on the same file system, with no other writer.
+        """
+        with self._changing() as change:  # so that the marker is this release's
+            unchanged = change.store.table.get_json(b"generation", 0) == generation
+        with self._database.alone() as ours, other._database.alone() as theirs:
+            if not unchanged or ours.get_json(b"generation") != generation + 1:
+                return False
+            records = [record for table in (ours, theirs) for record in self._snapshot(table).contents.records()]
+            self._pending.mark(record.folder for record in records)
+            (other.path / MARKER).unlink()
+            sync([other.path])
+            for name in "documents", "indexes":
+                for path in list((other.path / name).glob("*")):
+                    os.replace(path, self.path / name / path.name)
+            sync([self._documents, self.path / "indexes"])
+            self._database.supersede(ours, theirs)
+        return True
 
-    def require_kind(self, id: str, conversation: bool) -> None:
-        """Documents and conversations share their names, so neither may take one that the other has."""
-        self._database.read(lambda table: self._require_kind(self._contents(table), id, conversation))
+    def discard_if_unused(self, with_folder: bool) -> None:
+        """Removes the store's own files if nothing was ever added to it, and nothing is being added."""
+        with self._database.alone() as table:
+            begun = self._snapshot(table).contents.totals.next_address or self._pending or self.drafts
+            if not begun:
+                self.drafts.sweep([], everything=True)
+                (self.path / MARKER).unlink()
+                self._database.sweep(everything=True)
+                for folder in [self.path / name for name in _FOLDERS] + [self.path] * with_folder:
+                    with suppress(OSError):
+                        folder.rmdir()
 
-    def _require_kind(self, contents: Contents, id: str, conversation: bool) -> None:
-        if contents.by_id(id) if conversation else contents.conversations.get(id):
-            found = "document" if conversation else "conversation"
-            raise InvalidInput(f"{id!r} is a {found} in {self.path}. Use another name, or forget that one first.")
+    def sweep(self) -> None:
+        """Frees the files and pages that the latest commit does not name, and that no live writer owns."""
+        from retro_mem.store.indexes import Indexes
 
-    def checkpoint(self, conversation: Conversation) -> bytes | None:
-        """To be called within the read that gave the conversation."""
-        folder = conversation.checkpoint_folder
-        return None if folder is None else (self._documents / folder_name(folder) / CHECKPOINT).read_bytes()
+        self.make_folders()
+        if self._database.is_mostly_free:
+            with suppress(NoSpace), self._database.alone() as table:
+                self._database.supersede(table, table)
+        with self._database.alone() as table:
+            self._database.sweep()
+            self._pending.sweep(self._snapshot(table).contents.files_in_use)
+            Indexes.sweep(table, self._arrays, self.manifest)
+            Manifest.sweep(table, self.path)
+            if self._indexes is not None:
+                self._indexes.settle()
+        self.drafts.sweep([])
 
-    def _add_turn(self, contents: Contents, record: Record, entry: Entry, parts: range) -> Record:
-        assert entry.role is not None
-        before = contents.conversations.get(entry.id)
-        if entry.role == "assistant":
-            self._known(contents, entry.id)
-        offset = (before.characters if before else 0) + len(speaker(entry.role, first=before is None))
-        record = replace(record, offset=offset, quoted=[id for id in entry.quoted if id != entry.id])
-        # Another process may have changed the conversation, or forgotten a source, while the reply was written.
-        current = bool(before and entry.checkpoint and entry.checkpoint[0] == before.revision)
-        if current and before and before.checkpoint_folder is not None:
-            self._pending.mark([folder_name(before.checkpoint_folder)])
-        contents.add(record, parts)
-        contents.conversations.add(record, len(entry.text), current)
-        self._withdraw(
-            contents, [id for id in record.quoted if not (contents.by_id(id) or contents.conversations.get(id))]
-        )
-        return record
-
-    def _withdraw(self, contents: Contents, ids: Iterable[str]) -> list[str]:
-        quoting = [old for id in ids for old in contents.conversations.withdraw(id, contents.totals.next_address)]
-        if folders := [old.checkpoint_folder for old in quoting if old.checkpoint_folder is not None]:
-            self._pending.mark(map(folder_name, folders))
-        return list(dict.fromkeys(old.id for old in quoting))
-
-    def _remove(self, store: Snapshot, records: list[Record]) -> None:
-        if records:
-            self._pending.mark(folder_name(record.folder) for record in records)
-            for record in records:
-                store.lexical(record.private).delete(record.address, store.open(record).terms)
-                store.contents.remove(record)
-                if record.role is not None:
-                    store.contents.conversations.remove(record)
-            store.indexes.remove(store.table, records)
-
-    def _trim(self, contents: Contents, cache_bytes: int | None) -> None:
-        folders = contents.trim_cache(contents.totals.cache_budget_bytes if cache_bytes is None else cache_bytes)
-        if folders:
-            self._pending.mark(map(folder_name, folders))
+    def make_folders(self) -> None:
+        for path in (self.path / name for name in _FOLDERS):  # not made with the store, as archives drop empty folders
+            if path.is_symlink():  # a sweep would delete what it leads to
+                raise damaged(path, "it is a link")
+            if not path.is_dir():
+                with reporting_full_disk(self.path):
+                    path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+                    sync([self.path])
 
     @contextmanager
-    def _changing(self, backend: str | None = None) -> Iterator[Snapshot]:
+    def _changing(self, backend: str | None = None) -> Iterator["Change"]:
         """One commit. With a `backend`, the indexes are first rebuilt as that."""
-        self._make_folders()
+        from retro_mem.store.changes import Change
+
+        self.make_folders()
         with self._database.write() as table:
             if backend is not None:
                 table.put_json(_BACKEND, backend)
                 self._indexes = self._restore(table, rebuild=True)
-            store = self._snapshot(table)
-            yield store
-            store.indexes.commit(table)
-            self.manifest = self.manifest.upgraded(self.path)
-            sync_folder(self.path / "indexes")
-
-    def _make_folders(self) -> None:
-        for name in _FOLDERS:  # not made with the store, as archives drop empty folders
-            if not (self.path / name).is_dir():
-                (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
-                sync_folder(self.path)
-
-    def sweep(self) -> None:
-        """Frees the files and pages that the latest commit does not name, and that no live draft owns."""
-        from retro_mem.store.indexes import Indexes
-
-        with self._database.alone() as table:
-            self._pending.sweep(self._contents(table).files_in_use)
-            Indexes.sweep(table, self._arrays, self.manifest)
+            yield (change := Change(self._snapshot(table)))
             if self._indexes is not None:
-                self._indexes.settle()
+                self._indexes.commit(table, change.store.contents, afresh=backend is not None)
+            self._pending.mark(change.emptied)
+            self.manifest.upgrade(table, self.path)
+            sync([self.path / "indexes"])
+
+    def _discard_successor(self) -> None:
+        """An interrupted `rebuild -m` holds copies of the texts."""
+        if self.successor_path.exists():
+            with if_free(self.successor_path) as free:
+                if free:
+                    shutil.rmtree(self.successor_path, ignore_errors=True)
+
+    def _load(self, table: Table) -> None:
+        self._indexes = None
+        if (stamp := Manifest.stamp(table)) != self._stamp:
+            manifest = Manifest.of(table, self.path)
+            if self._stamp != b"" and not manifest.keeps_keys_like(self.manifest):
+                raise ModelMismatch(f"{self.path} has been rebuilt with {manifest.model.name}. Open it again.")
+            self.manifest, self._stamp = manifest, stamp
 
     def _snapshot(self, table: Table) -> Snapshot:
-        if self._indexes is None:
-            self._indexes = self._restore(table, rebuild=False)
-        return Snapshot(table, self._contents(table), self._indexes, self._files)
+        return Snapshot(self.path, table, self.manifest.model.channels, self._current_indexes)
+
+    def _current_indexes(self, table: Table) -> "Indexes":
+        self._indexes = self._indexes or self._restore(table, rebuild=False)
+        return self._indexes
 
     def _restore(self, table: Table, rebuild: bool) -> "Indexes":
         from retro_mem.store.indexes import Indexes
 
-        return Indexes(table, self._arrays, self.manifest, table.get_json(_BACKEND, _DEFAULT_BACKEND), rebuild)
+        return Indexes(table, self._arrays, self.manifest, _backend(table), rebuild)
 
-    def _drop_indexes(self, _: Table) -> None:
-        self._indexes = None
 
-    def _contents(self, table: Table) -> Contents:
-        return Contents(table, self.manifest.model.channels)
-
-    def _files(self, record: Record) -> DocumentFiles:
-        return DocumentFiles(self._documents, record)
+def _backend(table: Table) -> str:
+    return str(table.get_json(_BACKEND, _DEFAULT_BACKEND))

@@ -2,15 +2,17 @@
 
 from dataclasses import asdict
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from retro_mem.errors import InvalidInput
 from retro_mem.indexers.approximate import SAMPLE_KEYS, UNTUNED_SIZE, ApproximateIndex
+from retro_mem.indexers.base import MAX_K, Neighbors
+from retro_mem.indexers.inputs import as_count
 from retro_mem.indexers.scan import empty_result
 from retro_mem.indexers.tree.nodes import Nodes
 from retro_mem.indexers.tree.settings import TreeSettings
+from retro_mem.indexers.tree.steps import Steps
 from retro_mem.indexers.tree.transform import Transform
 from retro_mem.indexers.tree.upkeep import Tree
 from retro_mem.indexers.tuning import Effort
@@ -19,7 +21,11 @@ from retro_mem.kernels.codes import REFERENCE, to_shorts
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.kernels.simd import LANES
 from retro_mem.storage.arrays import ArrayFolder, GrowingArray
-from retro_mem.storage.catalog import Table
+from retro_mem.storage.files import damaged
+from retro_mem.storage.table import Table
+
+if TYPE_CHECKING:
+    from retro_mem.indexers.tree.gpu import Gpu
 
 _OPTIMISM = 0.2  # under "ip" a node is as good as its label, plus this times its spread times the query's norm
 _NO_FILTER, _NO_ORIGIN = np.empty(0, np.bool_), np.empty(0, np.float32)
@@ -31,15 +37,61 @@ class TreeIndex(ApproximateIndex):
 
     kind = "tree"
 
-    def __init__(self, dim: int, metric: str = "ip", *, device: Any = "cpu", **settings: Any) -> None:
-        if str(device) != "cpu":
-            raise InvalidInput(f"The tree runs on the CPU only, not on {device}. Tensors on any device may be passed.")
+    def __init__(
+        self, dim: int, metric: str = "ip", *, device: Any = "cpu", device_bytes: int | None = None, **settings: Any
+    ) -> None:
         super().__init__(dim, metric)
         self.settings = TreeSettings.named(settings)
         self._code_dim = self.settings.code_dim
         self._built: tuple[Tree, Transform] | None = None
         self._shorts: GrowingArray | None = None  # by row of the log
         self._short_shape = ((self.dim // 32 + 1) * 32,)  # whole cache lines, with room for the scale
+        self._gpu: Gpu | None = None
+        self.to(device, device_bytes)
+
+    def to(self, device: Any, device_bytes: int | None = None) -> Self:
+        """Has searches run on a device from now on, in at most `device_bytes` of its memory."""
+        if device_bytes is not None:
+            as_count(device_bytes, "device_bytes", 1 << 60)
+        with self._lock:
+            if str(device) == "cpu":
+                self._gpu = None
+            else:
+                from retro_mem.indexers.tree.gpu import Gpu, cuda_device
+
+                self._gpu = Gpu(cuda_device(device), device_bytes, self.metric)
+        return self
+
+    def search(self, queries: Any, k: int, *, ids: Any = None) -> Neighbors:
+        """With queries on its GPU, no filter and everything resident, it never waits for the host."""
+        gpu = self._gpu
+        if gpu is None or ids is not None or getattr(queries, "device", None) != gpu.device or not queries.numel():
+            return super().search(queries, k, ids=ids)
+        k = as_count(k, "k", MAX_K)
+
+        def find(queries: Any) -> Any:
+            effort = self._usual_effort(k)
+            return gpu.scan(queries, k, None) if effort is None else self._find_there(queries, k, effort, None)
+
+        found = self._reading(lambda: gpu.checked(queries, self.dim, find) if self._is_resident() else None)
+        return super().search(queries, k) if found is None else Neighbors(*found)
+
+    def _is_resident(self) -> bool:
+        return bool(self._gpu and self._built and self._gpu.follow_up(self._built[0].nodes, self._log))
+
+    def _scan(self, queries: Array, k: int, rows: Array | None) -> tuple[Array, Array]:
+        if self._gpu is None or not len(queries) or not self._is_resident():
+            return super()._scan(queries, k, rows)
+        scores, ids = self._gpu.scan(self._gpu.send(queries), k, rows)
+        return scores.cpu().numpy(), ids.cpu().numpy()
+
+    def _find_there(self, queries: Any, k: int, effort: Effort, allowed: Array | None) -> Any:
+        assert self._built is not None and self._gpu is not None
+        tree, transform = self._built
+        pages, table, optimism = tree.nodes.pages.data, tree.nodes.table, _OPTIMISM * (self.metric == "ip")
+        widths = _widths(effort.beam, effort.rescored, k, len(table), tree.height)
+        flags = None if allowed is None else (allowed, kernels.nodes_leading_to(pages, table, allowed))
+        return self._gpu.find(queries, k, self._log, transform, tree.root, widths, optimism, flags)
 
     def leaf_sizes(self) -> Array:
         self._reading(lambda: None)
@@ -63,6 +115,10 @@ class TreeIndex(ApproximateIndex):
         self, queries: Array, k: int, effort: Effort, allowed: Array | None, exact: bool = False
     ) -> tuple[Array, Array]:
         assert self._built is not None
+        if self._gpu is not None and len(queries):
+            self._is_resident()
+            found = self._find_there(self._gpu.send(queries), k, effort, allowed)
+            return found[0].cpu().numpy(), found[1].cpu().numpy()
         (tree, transform), log = self._built, self._log
         pages, table = tree.nodes.pages.data, tree.nodes.table
         widths = _widths(effort.beam, effort.rescored, k, len(table), table.item(tree.root, kernels.LEVEL))
@@ -93,6 +149,8 @@ class TreeIndex(ApproximateIndex):
 
     def _build(self, rows: Array) -> None:
         self._built, self._shorts = None, None
+        if self._gpu is not None:
+            self._gpu.reset()
         if not len(rows):
             return
         queries = self._target.queries if self._target else None
@@ -111,6 +169,7 @@ class TreeIndex(ApproximateIndex):
     def _insert(self, rows: Array, tidy: bool = True) -> None:
         assert self._built is not None
         tree, transform = self._built
+        tree.steps = self._gpu or Steps()
         if self._shorts is not None:
             new = self._log.keys.data[len(self._shorts) :]
             shorts = self._shorts.extend(len(new))
@@ -158,6 +217,13 @@ class TreeIndex(ApproximateIndex):
             nodes = Nodes(transform.code_dim, self.settings.leaf_size, self._folder, state["pages"])
             nodes.load(table)
             self._built = Tree(nodes, self.settings, self.metric == "ip", state["root"]), transform
+
+    def require_intact(self) -> None:
+        super().require_intact()
+        if self._built is not None and not self._built[0].nodes.is_intact():
+            raise damaged(self._built[0].nodes.pages.path)
+        if self._shorts is not None and not self._shorts.is_intact():
+            raise damaged(self._shorts.path)
 
     def settle(self) -> None:
         if self._built is not None:

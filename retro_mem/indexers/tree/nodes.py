@@ -7,9 +7,10 @@ import numpy as np
 from retro_mem.kernels.codes import FIELDS, REFERENCE
 from retro_mem.kernels.jit import Array
 from retro_mem.kernels.simd import LANES
-from retro_mem.kernels.tree import COUNT, LEVEL, PAGE, read_entries, write_entries
+from retro_mem.kernels.tree import COUNT, LEVEL, PAGE, PARENT, read_entries, write_entries
 from retro_mem.storage.arrays import ArrayFolder, GrowingArray
-from retro_mem.storage.catalog import Table
+from retro_mem.storage.files import checksum, damaged
+from retro_mem.storage.table import Table
 
 NONE = -1
 
@@ -28,6 +29,8 @@ class Nodes:
         self._committed = GrowingArray(np.bool_)
         self._free_pages: list[int] = []
         self._free_nodes: list[int] = []
+        self.changed: set[int] | None = None  # noted only for a copy that follows them
+        self._summed = np.empty((0, 3), np.uint32)  # each node's page and count when it was saved, and its checksum
 
     @property
     def table(self) -> Array:
@@ -40,6 +43,7 @@ class Nodes:
         nodes = _take(self._free_nodes, self._table, count)
         self.table[nodes] = 0, 0, NONE, level
         self.table[nodes, PAGE] = self._new_pages(count)
+        self._note(nodes)
         return nodes
 
     def destroy(self, nodes: Array) -> None:
@@ -47,6 +51,7 @@ class Nodes:
         self._free_pages += pages[~self._committed.data[pages]].tolist()
         self._free_nodes += nodes.tolist()
         self.table[nodes] = 0, 0, NONE, NONE
+        self._note(nodes)
 
     def read(self, nodes: Array) -> tuple[Array, Array]:
         """The entries of some nodes, one node after another, and where each node's end."""
@@ -64,6 +69,7 @@ class Nodes:
     def append(self, entries: Array, owners: Array) -> None:
         """Adds each entry to its owner, which must have room."""
         write_entries(self.pages.data, self.table, entries, owners.astype(np.int64))
+        self._note(owners)
 
     def clear(self, nodes: Array) -> None:
         self._make_writable(nodes, copy=False)
@@ -75,22 +81,43 @@ class Nodes:
 
     def save(self, table: Table, folder: ArrayFolder) -> Any:
         table.put_large("nodes", self.table.tobytes())
-        saved = folder.save("pages", self.pages)
+        saved, at_home = folder.save("pages", self.pages, changes=True), False
         if self.pages.path is not None and self.pages.path.parent == folder.path:
-            self._committed.data[self._pages_in_use()] = True
+            self._committed.data[self._pages_in_use()] = at_home = True
+        # Committed entries never change in place, so a node with its old page and count has its old checksum.
+        summed = np.pad(self._summed[: len(self._summed) * at_home], ((0, len(self.table)), (0, 0)))[: len(self.table)]
+        changed = np.flatnonzero((summed[:, :2] != self.table[:, [PAGE, COUNT]]).any(1))
+        summed[changed] = np.column_stack([self.table[changed][:, [PAGE, COUNT]], self._checksums(changed)])
+        table.put_large("checksums", summed.tobytes())
+        self._summed = summed if at_home else self._summed
         return saved
 
     def load(self, table: Table) -> None:
         self._table.append(np.frombuffer(table.get_large("nodes"), np.int32).reshape(-1, 4))
+        self._summed = np.frombuffer(table.get_large("checksums"), np.uint32).reshape(-1, 3)
+        most = np.empty(4, np.int64)  # the kernels trust the table
+        most[[PAGE, COUNT, PARENT, LEVEL]] = len(self.pages) - 1, self.capacity, len(self.table) - 1, 32
+        if (self.table > most).any() or (self.table[:, [PAGE, COUNT]] < 0).any() or (self.table < NONE).any():
+            raise damaged(self.pages.path, "the catalog has nodes that lie outside it")
         self._committed.extend(len(self.pages))
         self._free_nodes = self.at_level(NONE).tolist()
         self.settle()
+
+    def is_intact(self) -> bool:
+        return self._checksums(np.arange(len(self._summed))) == self._summed[:, 2].tolist()
+
+    def _checksums(self, nodes: Array) -> list[int]:
+        return [checksum(read_entries(self.pages.data, self.table[node : node + 1])) for node in nodes.tolist()]
 
     def settle(self) -> None:
         """Frees the pages that only earlier commits used. The table must be as it was last committed."""
         self._committed.data[:] = False
         self._committed.data[self._pages_in_use()] = True
         self._free_pages = np.flatnonzero(~self._committed.data).tolist()
+
+    def _note(self, nodes: Array) -> None:
+        if self.changed is not None:
+            self.changed.update(np.unique(nodes).tolist())
 
     def _pages_in_use(self) -> Array:
         return self.table[self.table[:, LEVEL] != NONE, PAGE]
@@ -101,6 +128,7 @@ class Nodes:
         return pages
 
     def _make_writable(self, nodes: Array, copy: bool) -> None:
+        self._note(nodes)
         nodes = nodes[self._committed.data[self.table[nodes, PAGE]]]
         if len(nodes):
             pages = self._new_pages(len(nodes))

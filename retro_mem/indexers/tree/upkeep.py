@@ -8,10 +8,10 @@ import numpy as np
 
 from retro_mem.indexers.tree.nodes import NONE, Nodes
 from retro_mem.indexers.tree.settings import TreeSettings
+from retro_mem.indexers.tree.steps import Steps
 from retro_mem.kernels import codes
-from retro_mem.kernels import tree as kernels
 from retro_mem.kernels.codes import REFERENCE, ROUTE, SEARCH
-from retro_mem.kernels.jit import Array, in_parallel
+from retro_mem.kernels.jit import Array
 from retro_mem.kernels.simd import LANES
 from retro_mem.kernels.tree import COUNT, LEVEL, PARENT
 from retro_mem.storage.arrays import GrowingArray
@@ -24,7 +24,7 @@ class Tree:
     """With `spreads`, a label's SEARCH field is how far its keys lie from it; otherwise it is -|label|²/2."""
 
     def __init__(self, nodes: Nodes, settings: TreeSettings, spreads: bool, root: int | None = None) -> None:
-        self.nodes = nodes
+        self.nodes, self.steps = nodes, Steps()
         self._settings, self._spreads = settings, spreads
         self.root = int(nodes.create(1, level=0)[0]) if root is None else root
         self._random = np.random.default_rng(len(nodes.table))
@@ -89,19 +89,17 @@ class Tree:
 
     def _relabel(self, nodes: Array) -> None:
         """Moves each label toward the mean of its node's entries, and each bias toward an even load."""
-        ema, balance = self._settings.ema, self._settings.balance
+        remembers = self._settings.ema < 1 or self._settings.balance
         for batch in in_batches(nodes[(nodes != self.root) & (self.nodes.table[nodes, COUNT] > 0)]):
             entries, ends = self.nodes.read(batch)
-            means, variances = codes.summarize(codes.decode(entries), ends)
             places, biases = self._label_places(batch), np.zeros(len(batch), np.float32)
-            if ema < 1 or balance:
-                old = self.nodes.entries_at(*places)
-                labels = codes.decode(old)
-                means += (1 - ema) * (labels - means)
-                usual = 2 / 3 * self._limit(self.nodes.table[batch[0], LEVEL])
+            labels = np.zeros((len(batch), 4 * (entries.shape[1] - codes.FIELDS)), np.float32)
+            if remembers:
+                labels = codes.decode(old := self.nodes.entries_at(*places))
                 biases = old.view(np.float32)[:, ROUTE] - codes.encode(labels).view(np.float32)[:, ROUTE]
-                biases += balance * variances * np.sign(usual - self.nodes.table[batch, COUNT])
-            new = self._labels(batch, entries, ends, means, variances)
+            usual = 2 / 3 * self._limit(self.nodes.table[batch[0], LEVEL])
+            labels, biases, variances = self.steps.follow(entries, ends, labels, biases, self._settings, usual)
+            new = self._labels(batch, entries, ends, labels, variances)
             new.view(np.float32)[:, ROUTE] += biases
             self.nodes.overwrite(new, *places)
 
@@ -111,12 +109,7 @@ class Tree:
     def _route(self, points: Array, level: int, epsilon: float = 0) -> Array:
         widths = np.full(self.height + 1, self._settings.insert_beam)
         widths[: level + 2] = 2
-        targets, pages, table = np.empty((len(points), 2), np.int64), self.nodes.pages.data, self.nodes.table
-
-        def work(start: int, stop: int) -> None:
-            kernels.route(pages, table, self.root, widths, level, points[start:stop], targets[start:stop])
-
-        in_parallel(work, len(points), least=256)
+        targets = self.steps.route(self.nodes, self.root, widths, level, points)
         explores = self._random.random(len(points)) < epsilon
         return np.where(explores, targets[:, 1], targets[:, 0])
 

@@ -1,29 +1,26 @@
 """A conversation that is stored as it goes."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import regex
 import safetensors.torch
 
 from retro_mem.errors import InvalidInput, UnknownDocument
-from retro_mem.lm.adding import commit
+from retro_mem.lm.adding import add_entries, entry_of
 from retro_mem.lm.answering import Answer
 from retro_mem.lm.engine import Engine, row
 from retro_mem.lm.live.question import Question, question_in
 from retro_mem.lm.live.stream import LiveStream
 from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.live.trail import Trail
-from retro_mem.lm.reading import plan_cache
 from retro_mem.lm.scope import Scope
-from retro_mem.lm.writing import OnText, Sampling, Writer
-from retro_mem.progress import progress_bar
+from retro_mem.lm.writing import OnText, Sampling, reply_writer
 from retro_mem.storage.documents import Record
 from retro_mem.store import Entry, Snapshot
 from retro_mem.text import require_text
 
-_NEXT_SPEAKER = regex.compile(r"\s*\n(User|Assistant):")  # a model with no chat template writes both parts
 _LONG_TURN_TOKENS = 2048
 
 
@@ -47,7 +44,7 @@ class Chat:
         self._engine, self._scope, self._store, self._tiers = engine, scope, scope.store, tiers
         self._new_system, self._private, self._progress = system, not share, progress
         self._lock = threading.Lock()
-        self._store.require_kind(self.name, conversation=True)
+        self._store.read(lambda snapshot: snapshot.require_kind(self.name, conversation=True))
         self._resume()
 
     def say(
@@ -59,11 +56,12 @@ class Chat:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        stop: str | Sequence[str] = (),
         on_text: OnText = None,
     ) -> Answer:
         """Stores the user's turn, then writes and stores the reply, or as much of it as an interrupt leaves."""
         require_text(text, "The message")
-        sampling, engine = Sampling(max_new_tokens, temperature, top_k, top_p, seed), self._engine
+        sampling, engine = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop), self._engine
         with self._lock:
             conversation = self._store.conversation(self.name)
             if not self._intact or (conversation and conversation.revision) != self._revision:
@@ -83,8 +81,7 @@ class Chat:
                 self._stream.branch(scope, self._tiers, trail),
                 ids[question.cut :] + engine.template.to_reply,
             )
-            ending = None if engine.template.is_chat else _NEXT_SPEAKER
-            writer = Writer(on_text, reply=True, ending=ending, on_token=trail.chose)
+            writer = reply_writer(engine, on_text, trail.chose)
             try:
                 writer.write(
                     engine, branch, branch.prepare(rest, Question(0, question.ids, question.repeated)), sampling
@@ -92,7 +89,7 @@ class Chat:
             finally:
                 sources = trail.sources(trail.stretches(self._store, writer.text, writer.ends))
                 self._finish(rest, writer.text, trail.documents(self._store, sources))
-            return Answer(writer.text, sources)
+            return Answer(writer.text, sources, writer.usage(len(ids)))
 
     def _finish(self, rest: list[int], text: str, quoted: list[str]) -> None:
         reply = replace(self._entry("assistant", text or "\n"), quoted=quoted)  # a turn needs a token
@@ -106,16 +103,11 @@ class Chat:
             self._saved_resets, self._intact = self._stream.resets, True
 
     def _entry(self, role: str, text: str) -> Entry:
-        tokens = self._engine.encoder.tokens(text)
-        if not len(tokens.ids):
-            raise InvalidInput("The message has no text that this model's tokenizer keeps.")
-        return Entry(self.name, text, tokens.ids, tokens.starts, role, self._private)
+        return entry_of(self._engine, self.name, text, role=role, private=self._private)
 
     def _commit(self, entry: Entry) -> Record:
-        budget_bytes, tokens = self._store.totals().cache_budget_bytes, len(entry.tokens)
-        (parts,) = plan_cache(self._engine, [tokens], budget_bytes if entry.role == "user" else -1)
-        with progress_bar("Reading", tokens, self._progress and tokens >= _LONG_TURN_TOKENS) as advance:
-            record, _ = commit(self._engine, self._store, entry, parts, None, advance)
+        progress = self._progress and len(entry.tokens) >= _LONG_TURN_TOKENS
+        ((record, _),) = add_entries(self._engine, self._store, [entry], progress=progress)
         self._revision = (record.address if self._revision is None else self._revision) + 1
         return record
 
@@ -162,4 +154,4 @@ class Chat:
                 reply = ids
             elif turn.role == "user":
                 later, reply = ids + template.to_reply + reply + template.to_user + later, []
-        return conversation.revision, system, self._store.checkpoint(conversation), later
+        return conversation.revision, system, snapshot.checkpoint(conversation), later

@@ -1,6 +1,6 @@
 """Continues a prompt with every tier, and says where the text came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from retro_mem.errors import InvalidInput
 from retro_mem.lm.engine import Engine
@@ -9,7 +9,7 @@ from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.live.trail import Stretch, Trail
 from retro_mem.lm.passages import Passage
 from retro_mem.lm.scope import Scope
-from retro_mem.lm.writing import OnText, Sampling, Writer
+from retro_mem.lm.writing import OnText, Sampling, Usage, Writer
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Generation:
     text: str
     sources: list[Passage]
     stretches: list[Stretch]
+    usage: Usage | None = field(default=None, compare=False, repr=False)
 
 
 def plain_ids(engine: Engine, text: str) -> list[int]:
@@ -36,6 +37,6 @@ def generate(
         LiveStream(engine, scope, tiers, progress, trail),
         Writer(on_text, reply=False, on_token=trail.chose),
     )
-    text = writer.write(engine, stream, stream.prepare(plain_ids(engine, prompt)), sampling)
+    text = writer.write(engine, stream, stream.prepare(ids := plain_ids(engine, prompt)), sampling)
     stretches = trail.stretches(scope.store, text, writer.ends)
-    return Generation(text, trail.sources(stretches), stretches)
+    return Generation(text, trail.sources(stretches), stretches, writer.usage(len(ids)))

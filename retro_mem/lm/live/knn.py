@@ -12,6 +12,7 @@ from torch import Tensor
 from retro_mem.indexers import Index
 from retro_mem.kernels.jit import Array
 from retro_mem.lm.live.tiers import Tiers
+from retro_mem.storage.successors import Successors
 
 STORE, OWN = 0, 1
 FEATURES = 7
@@ -35,7 +36,9 @@ class Neighbors:
         shape = count, 2, k
         return Neighbors(np.full(shape, _NONE, np.float32), np.full(shape, -1), np.zeros(shape, np.int64))
 
-    def fill(self, which: int, keys: Array, index: Index, successors: Array, spans: Array | None = None) -> None:
+    def fill(
+        self, which: int, keys: Array, index: Index, successors: Array | Successors, spans: Array | None = None
+    ) -> None:
         """With `spans`, from those sorted ranges of addresses [N, 2] only."""
         if len(index):
             k = self.cosines.shape[2]

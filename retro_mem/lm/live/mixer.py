@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from retro_mem.kernels.jit import Array
-from retro_mem.lm.adding import projection_of
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.live.knn import OWN, STORE, Gate, Neighbors
 from retro_mem.lm.live.knn_fit import gate_fit, projection_fit
 from retro_mem.lm.live.tiers import Tiers
 from retro_mem.lm.live.trail import Trail
-from retro_mem.lm.projection import project
+from retro_mem.lm.projection import project, projection_of
 from retro_mem.lm.scope import Scope
 from retro_mem.store import Snapshot, Store
 
@@ -27,7 +26,7 @@ class Mixer:
 
     @cached_property
     def _projection(self) -> Tensor:
-        stored = projection_of(self._engine, self._store)
+        stored = projection_of(self._store.manifest, self._engine.bridge.device)
         return projection_fit(self._engine, self._progress) if stored is None else stored
 
     def keys(self, hidden: Tensor) -> Array:
@@ -46,7 +45,7 @@ class Mixer:
         def in_store(snapshot: Snapshot) -> Neighbors:
             found, indexes = Neighbors.none(len(keys), self._tiers.k), snapshot.indexes
             if indexes.hidden is not None:
-                found.fill(STORE, keys, indexes.hidden, indexes.successors.array.data, _spans(scope, snapshot))
+                found.fill(STORE, keys, indexes.hidden, indexes.successors, _spans(scope, snapshot))
             return found
 
         neighbors = self._store.read(in_store)

@@ -212,7 +212,7 @@ class LiveStream(Stream):
         hidden = self._take_oldest(count)
         if not (folds or tiers.recall or self._mixer):
             return
-        kv = self._keys_and_values(len(self.window) - len(ids), count).float()
+        kv = self._keys_and_values(len(self.window) - len(ids), count)[0].float()
         if folds:
             tokens = kv.permute(1, 3, 0, 2, 4).flatten(3)
             metric = state_fit(self._engine, self._progress)["metric"]
@@ -223,7 +223,7 @@ class LiveStream(Stream):
                 self._scope = replace(self._scope, overlay=self._new_overlay(keys.shape[1]))
             assert self._scope.overlay is not None
             following = np.append(ids[own], ids[-1])[1 : flushed + 1]
-            self._scope.overlay.take(ids[own][:flushed], following, kv.cpu().numpy()[own[:count]], keys)
+            self._scope.overlay.take(ids[own][:flushed], following, kv.cpu()[own[:count]], keys)
 
     def _take_oldest(self, count: int) -> Tensor | None:
         """The hidden states of those that are the stream's own."""

@@ -1,0 +1,126 @@
+"""The documents that some paths stand for, and the stored ones that they no longer have."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from retro_mem.corpus.documents import Document, file_id
+from retro_mem.corpus.files import kind_of, text_of
+from retro_mem.corpus.rows import TABLE_SUFFIXES, read_rows
+from retro_mem.corpus.tables import TEXT_COLUMNS, documents_of
+from retro_mem.corpus.walking import files_in, wanted_files
+from retro_mem.errors import InvalidInput
+from retro_mem.storage.documents import Record
+from retro_mem.store import Failed
+from retro_mem.text import require_text
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_log = logging.getLogger("retro_mem")
+
+
+class Sources:
+    """Files, folders and glob patterns. A named file that cannot be read is an error, and any other is in `failed`."""
+
+    def __init__(self, paths: Paths, encoding: str = "utf-8", column: str | None = None) -> None:
+        self._encoding, self._column = encoding, column
+        self._files: dict[str, tuple[Path, bool]] = {}  # by id, with whether it was named
+        self._folders: list[str] = []
+        self._read: dict[str, set[str]] = {}  # the ids in each file that was read to its end
+        self.failed: list[Failed] = []
+        try:
+            "a".encode(encoding)
+        except LookupError as error:
+            raise InvalidInput(f"Unknown encoding {encoding!r}.") from error
+        for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+            self._find(os.path.expanduser(path))
+
+    def __iter__(self) -> Iterator[Document]:
+        for id, (path, named) in self._files.items():
+            ids = set()
+            try:
+                for document in self._documents(path, id):
+                    ids.add(document.id)
+                    yield document
+                if named and not ids:
+                    raise InvalidInput(f"{path} is empty.")
+            except InvalidInput as error:
+                if named:
+                    raise
+                self._fail(id, str(error))
+            else:
+                self._read[id] = ids
+
+    @property
+    def can_lose(self) -> bool:
+        """Whether a stored document may turn out to have gone, which only a look at all of them can tell."""
+        return bool(self._folders) or any(kind_of(path) in TABLE_SUFFIXES for path, _ in self._files.values())
+
+    def lacks_file(self, record: Record) -> bool:
+        """Whether a document came from one of the folders, and its file is certainly not there any more."""
+        if record.role is None and record.file not in self._files and record.file.startswith(tuple(self._folders)):
+            try:
+                return Path(record.file).is_dir() or not os.lstat(record.file)
+            except OSError as error:
+                return isinstance(error, FileNotFoundError | NotADirectoryError)
+        return False
+
+    def lacks_text(self, record: Record) -> bool:
+        """Whether its file has been read to its end without it."""
+        return record.role is None and record.id not in self._read.get(record.file, {record.id})
+
+    def _find(self, name: str) -> None:
+        if not name:
+            raise InvalidInput("A path is empty.")
+        if os.path.isdir(name):
+            self._find_in(Path(name))
+        elif not os.path.lexists(name) and glob.escape(name) != name:
+            parts = Path(name).parts
+            fixed = list(takewhile(lambda part: glob.escape(part) == part, parts))
+            root = Path(*fixed).resolve()
+            matches = sorted(glob.glob(str(Path(*parts[len(fixed) :])), root_dir=root, recursive=True))
+            if not (files := list(wanted_files([Path(os.path.normpath(root / match)) for match in matches], root))):
+                raise InvalidInput(f"No file matches {name}, apart from any that are hidden or git-ignored.")
+            self._files = {**self._files, **{file_id(file): (file, False) for file in files}, **self._files}
+        else:
+            self._files[file_id(name)] = Path(name), True
+
+    def _find_in(self, folder: Path) -> None:
+        def on_error(path: Path, error: OSError) -> None:
+            reason = f"Cannot read {error.filename or path}: {error.strerror}."
+            if path == folder.resolve():
+                raise InvalidInput(reason)
+            self._fail(file_id(path), reason)
+
+        files = list(files_in(folder.resolve(), on_error))
+        for file in files:
+            self._files.setdefault(file_id(file), (file, False))
+        if files or os.listdir(folder):
+            self._folders.append(file_id(folder).removesuffix("/") + "/")
+        else:  # as a drive that is not mounted would be
+            _log.warning("%s is empty, so nothing that came from it is forgotten.", folder)
+
+    def _fail(self, id: str, reason: str) -> None:
+        self.failed.append(Failed(id, 0, "failed", reason))
+        _log.warning("%s", reason)
+
+    def _documents(self, path: Path, id: str) -> Iterator[Document]:
+        if kind_of(path) in TABLE_SUFFIXES and not self._is_plain(path):
+            yield from documents_of(read_rows(path, self._encoding), id, self._column, origin=id)
+        elif (text := text_of(path, self._encoding)).strip():
+            require_text(text, str(path))
+            yield Document(text, id, origin=id)
+
+    def _is_plain(self, path: Path) -> bool:
+        """Whether it is JSON that is no list of texts, as settings are."""
+        if kind_of(path) != ".json":
+            return False
+        with suppress(InvalidInput):
+            columns = [self._column.strip().lower()] if self._column else TEXT_COLUMNS
+            found = [isinstance(row.get(*columns), str) for row in read_rows(path, self._encoding)]
+            return not (len(found) > (not self._column) and all(found))
+        return True

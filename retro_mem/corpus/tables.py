@@ -1,0 +1,58 @@
+"""A document for each row of a table or a data set."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from retro_mem.corpus.documents import Document, file_id, short_hash
+from retro_mem.corpus.rows import Row, dataset_rows
+from retro_mem.errors import InvalidInput
+
+TEXT_COLUMNS = "text", "content", "body", "document"
+
+_log = logging.getLogger("retro_mem")
+
+
+def read_dataset(
+    name: str, *, split: str = "train", column: str | None = None, limit: int | None = None
+) -> Iterator[Document]:
+    """Streams the first `limit` rows that have text, or all, of a Hugging Face data set."""
+    if limit is not None and not (isinstance(limit, int) and limit > 0):
+        raise InvalidInput(f"limit must be a whole number above 0, not {limit!r}.")
+    prefix = f"{file_id(name) if os.path.exists(name) else name}/{split}"
+    return islice(documents_of(dataset_rows(name, split), prefix, column), limit)
+
+
+def documents_of(rows: Iterable[Row], prefix: str, column: str | None, origin: str = "") -> Iterator[Document]:
+    """An id is the prefix, then the row's `id` or a hash of its text, so that moving a row changes none.
+
+    If the first row has no column of text, each row is written as its names and values.
+    """
+    columns: list[str] | None = None
+    seen, blank = dict[str, str](), 0
+    for row in rows:
+        if columns is None:
+            columns = [column.strip().lower()] if column else [name for name in TEXT_COLUMNS if name in row.cells][:1]
+            if columns and columns[0] not in row.cells:
+                row.text(*columns)
+        if columns and row.get(*columns) is None:
+            blank += 1
+            continue
+        text = row.text(*columns) if columns else _written_out(row)
+        digest, name = short_hash(text), row.get("id", "_id")
+        id = f"{prefix}#{digest if name is None else str(name).strip()}"
+        if seen.setdefault(id, digest) != digest:
+            id = f"{id}-{digest}"
+        yield Document(text, id, origin=origin)
+    if blank and columns:
+        _log.info("%s: left out %s with no %r.", prefix, f"{blank:,} row{'s' * (blank > 1)}", columns[0])
+
+
+def _written_out(row: Row) -> str:
+    cells = {name: value for name in row.cells if (value := row.get(name)) is not None}
+    shown = (
+        json.dumps(v, ensure_ascii=False, default=str) if isinstance(v, list | dict) else v for v in cells.values()
+    )
+    return "\n".join(f"{name}: {value}" if name else str(value) for name, value in zip(cells, shown, strict=True))

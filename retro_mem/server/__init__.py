@@ -1,0 +1,1 @@
+"""A memory behind an OpenAI-compatible HTTP API."""
