@@ -247,6 +247,7 @@ class Memory:
         if model is None:
             self._store.rebuild(index)
             return
+        vars(self).pop("_engine", None)  # a GPU may not hold both
         engine = self._load(model, None, tokenizer)
         reread(self._store, engine, index, self._progress)
         self._store, self._engine = Store(self._store.path), engine
@@ -258,7 +259,7 @@ class Memory:
 
     def verify(self) -> list[Damage]:
         """What fails its checksum. It is empty for a sound store."""
-        return self._store.read(damage_in)
+        return damage_in(self._store)
 
     def export(self, path: str | os.PathLike[str]) -> int:
         """Writes the texts to a new JSON Lines file, and returns how many there are."""

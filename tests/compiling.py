@@ -19,8 +19,9 @@ built = []
 def compile_instead(kernel, *args, grid, warmup, **constants):
     kinds = [f"*{TYPES[a.dtype]}" if torch.is_tensor(a) else "fp32" if isinstance(a, float) else "i32" for a in args]
     signature = dict(zip(kernel.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
+    aligned = {(place,): [["tt.divisibility", 16]] for place, a in enumerate(args) if torch.is_tensor(a)}
     for sm in 80, 90:
-        forms = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", sm, 32)).asm
+        forms = triton.compile(ASTSource(kernel, signature, constants, aligned), target=GPUTarget("cuda", sm, 32)).asm
         with tempfile.NamedTemporaryFile() as file:
             file.write(forms["cubin"])
             file.flush()
@@ -37,5 +38,6 @@ for dim, width, flags in (64, 48, None), (192, 600, torch.zeros(9, dtype=torch.u
     gpu.best_entries(pages, table, queries, nodes, 128, width, codes.SEARCH, flags)
     gpu.tile_peaks(pages, table, queries, nodes, codes.SEARCH, flags)
     gpu.rescore(torch.ones(2048, 4 * dim), torch.ones(9, 4 * dim), nodes, l2=flags is None)
+gpu.best_entries(pages, table, queries, nodes, 128, 500, codes.ROUTE)
 gpu.follow(pages[:, 0, :, 0].contiguous(), torch.tensor([9]), torch.ones(1, 192), torch.ones(1), 0.5, 0, 8)
 print(json.dumps(built))

@@ -3,6 +3,10 @@ import os
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # before transformers imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from click.testing import CliRunner
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -10,9 +14,6 @@ from retro_mem import Memory
 from retro_mem.cli.main import main
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
@@ -96,8 +97,8 @@ def tokens_read(monkeypatch):
 
     counts, read = [], reading._read_batch
 
-    def counting(engine, manifest, batch, advance):
-        read(engine, manifest, batch, advance)
+    def counting(engine, manifest, projection, batch, advance):
+        read(engine, manifest, projection, batch, advance)
         counts.append(sum(one.job.tokens for one in batch))
 
     monkeypatch.setattr(reading, "_read_batch", counting)

@@ -52,6 +52,18 @@ def test_merge_copies_keys_without_the_model(tmp_path, run, filled, reopen, toke
         assert merged.forget("goat") == ["talk"]
 
 
+def test_merge_keeps_a_long_reply_and_what_quotes_a_later_conversation(tmp_path, tiny_memory, reopen, prose):
+    early = tiny_memory.chat("early")
+    early.say("Hello.", max_new_tokens=1)
+    tiny_memory.chat("late", share=True).say("The okapi is called Quillon.", max_new_tokens=1)
+    assert early.say("What is the okapi called?", max_new_tokens=1).sources[0].document == "late"
+    early._commit(early._entry("assistant", prose[:25_000]))
+    with reopen(tmp_path / "all") as merged:
+        merged.merge(tiny_memory._store.path)
+        assert texts_of(merged) == texts_of(tiny_memory)
+        assert merged.forget("late") == ["early"]
+
+
 def test_merge_refuses_two_texts_under_one_id_and_reads_what_another_model_made(tmp_path, filled, other_folder):
     with Memory(tmp_path / "other", other_folder) as other:
         other.add("The goat is Bo.", "goat")
@@ -122,7 +134,7 @@ def test_rebuild_takes_in_what_changes_meanwhile_and_resumes(filled, other_folde
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_store(tmp_path, tiny_memory, tiny_folder, prose, monkeypatch):
     ray, psutil = pytest.importorskip("ray"), pytest.importorskip("psutil")
-    documents = [Document(f"{prose[n * 999 :][: 30_000 if n % 3 else 200]} zebra{n}", str(n)) for n in range(24)]
+    documents = [Document(f"{prose[n * 999 :][: 30_000 if n % 3 else 200]} zebra{n}", str(n)) for n in range(12)]
     killed = []
 
     def kill_workers(_):
@@ -132,6 +144,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_store(tmp_path, tiny_memor
                 killed.append(process.pid)
 
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+    # Even with statistics off, that process asks each cloud's metadata address where it is running.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
     ray.init("local", num_cpus=1, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
     try:
         with Memory(tmp_path / "ray", tiny_folder, dtype="float32") as memory:

@@ -6,6 +6,7 @@ import operator
 import os
 import random
 import shutil
+import subprocess
 import unicodedata
 from itertools import takewhile
 from pathlib import Path
@@ -17,7 +18,9 @@ from conftest import files_of, keys_of, texts_of
 
 from retro_mem import Document, InvalidInput, read_dataset, read_file
 from retro_mem.corpus import changes
+from retro_mem.corpus.pages import page_text
 from retro_mem.corpus.sources import Sources
+from retro_mem.corpus.walking import files_in
 
 ROWS = [{"id": "a", "text": "The café opens, at seven."}, {"id": "b", "text": 'It "closes"\nat noon.'}]
 CSV = 'id,text\na,"The café opens, at seven."\nb,"It ""closes""\nat noon."\n'
@@ -61,6 +64,9 @@ def pdf(*lines):
         ("t.jsonl", JSONL),
         ("t.jsonl.gz", gzip.compress(JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"))),
         ("t.json", json.dumps(ROWS, indent=1)),
+        ("t.json", JSONL + '{"text": ""}'),
+        ("t.jsonl", JSONL.replace('"text"', '"text": "", "content"', 1)),
+        ("t.csv", CSV.replace(',"', ', "')),
         ("t.parquet", None),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("t.") else "",
@@ -94,6 +100,8 @@ def test_pages_and_pdfs_give_what_a_reader_sees(tmp_path):
         {"a.html": page, "b.pdf": pdf("High tide is at six.", "Low at noon."), "c.md.gz": gzip.compress(b"# T")},
     )
     assert read_file(tmp_path / "a.html").text == "Tides\n\nCafé <b>\n\nNoon."
+    deep = "<font>a" * 2000 + "</html><table><tr><td>b <i>c</i>d<td>e<tr><td>f</table><pre>g\n  h</pre>i<br>j"
+    assert page_text(deep) == "a" * 2000 + "\n\nb cd | e\nf\n\ng\n  h\n\ni\nj"
     assert read_file(tmp_path / "b.pdf").text == "High tide is at six.\nLow at noon."
     assert read_file(tmp_path / "c.md.gz").text == "# T"
 
@@ -117,6 +125,42 @@ def test_hidden_and_ignored_files_links_and_stores_stay_out(tmp_path, reopen):
         assert "forgotten" not in statuses(memory.add_paths(root), root).values()
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_random_rules_ignore_what_git_does(tmp_path):
+    chooser, folders = random.Random(0), ["", "data/", "data/deep/", "s/", "s/data/", "s/certs/"]
+    names = [folder + name for folder in folders for name in ("a.md", "k.pem", "b c.txt", "#x")]
+    rules = [
+        "*",
+        "*/",
+        "*.md",
+        "*.pem",
+        "data",
+        "data/",
+        "/data",
+        "data/*",
+        "data/**",
+        "**/deep",
+        "s/**/a.md",
+        "certs/",
+    ]
+    rules += ["[a-b]*", "?.pem", "b\\ c.txt  ", "\\#x", "#x", "/*.md", "deep/*.md", "s/*/"]
+    root = write(tmp_path / "repo", dict.fromkeys(names, "Text."))
+    subprocess.run(["git", "init", "-q", root], check=True)
+    subprocess.run(["git", "-C", root, "config", "core.excludesFile", tmp_path / "global"], check=True)
+    for _ in range(80):
+        for file in tmp_path / "global", root / ".gitignore", root / "s" / ".gitignore":
+            file.write_text("\n".join(chooser.choice(["", "!"]) + rule for rule in chooser.sample(rules, 3)))
+        listed = subprocess.check_output(["git", "-C", root, "ls-files", "-o", "--exclude-standard"], text=True)
+        assert set(files_in(root, print)) == {root / name for name in listed.splitlines() if name in names}
+
+
+def test_a_file_that_is_ignored_later_is_forgotten(tmp_path, tiny_memory):
+    root = write(tmp_path / "notes", {"a.txt": "One.", "key.pem": "Secret."})
+    tiny_memory.add_paths(root)
+    write(root, {".gitignore": "*.pem"})
+    assert statuses(tiny_memory.add_paths(root), root) == {"a.txt": "unchanged", "key.pem": "forgotten"}
+
+
 def test_what_cannot_be_read_is_listed_and_the_rest_goes_in(run, tiny_folder):
     bad = {
         "latin.txt": ("café".encode("cp1252"), "--encoding"),
@@ -125,6 +169,8 @@ def test_what_cannot_be_read_is_listed_and_the_rest_goes_in(run, tiny_folder):
         "cut.txt.gz": (gzip.compress(os.urandom(999).hex().encode())[:200], "Cannot read"),
         "scan.pdf": (pdf(), "OCR"),
         "fake.pdf": (b"Text.", "as a PDF"),
+        "cut.json": (b'[{"text": "One."}, {"te', "not valid JSON"),
+        "raw.tsv": (b'id\ttext\n1\t"Open\n2\tclosed"\n', "runs on"),
         "rows.jsonl": (b'\n{"text": \n', "line 2"),
         "open.csv": (b'text\n"Never closed\nmore\n', "not valid CSV"),
     }

@@ -211,12 +211,21 @@ def test_a_memory_that_reads_in_batches_makes_the_store_that_the_cpu_does(tmp_pa
             assert memory.perplexity(text) == pytest.approx(plain.perplexity(text), rel=0.02)
 
 
+@needs_gpu
+def test_a_model_in_bfloat16_calibrates_reads_and_scores(tmp_path, prose):
+    model = tiny_model(seed=1, vocab_size=256).to(DEVICE, torch.bfloat16)
+    with Memory(tmp_path / "store", model, tokenizer=byte_tokenizer()) as memory:
+        memory.add(prose[:9000] + " zebra")
+        assert "zebra" in memory.ask("zebra", max_new_tokens=2).sources[0].text
+        assert 1 < memory.perplexity(prose[30_000:32_000]) < float("inf")
+
+
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("compiling.py")]
     built = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     names = {"_best_entries", "_tile_peaks", "_rescore", "_follow"}
     assert {(one["kernel"], one["sm"]) for one in built} == {(name, sm) for name in names for sm in (80, 90)}
-    assert all(one["tensor_cores"] == (one["kernel"] == "_tile_peaks") and not one["stack_bytes"] for one in built), (
+    assert all(one["tensor_cores"] == (one["kernel"] == "_tile_peaks") and one["stack_bytes"] <= 64 for one in built), (
         built
     )

@@ -201,13 +201,13 @@ def test_a_full_queue_refuses_and_a_client_that_goes_stops_its_work(port, monkey
 
 def test_clients_at_once_each_get_their_own_answer(port, memory):
     def ask(number):
-        post(port, "add", {"text": f"Fact{number} is {number * 7}.", "id": f"fact{number}"})
         pieces = list(
             say(client_of(port), f"Fact{number}?", 6, stream=True, extra_body={"documents": [f"fact{number}"]})
         )
         return "".join(piece.choices[0].delta.content for piece in pieces), pieces[-1].sources[0]["document"]
 
     with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda n: post(port, "add", {"text": f"Fact{n} is {n * 7}.", "id": f"fact{n}"}), range(12)))
         answers = list(pool.map(ask, range(12)))
     for number, answer in enumerate(answers):
         alone = memory.reply(

@@ -165,6 +165,15 @@ def test_a_link_in_a_store_leads_no_write_outside_it(tmp_path, tiny_memory, reop
     assert everything_in(tmp_path / "outside") == before
 
 
+def test_a_store_that_is_replaced_under_a_writer_is_not_written_to(tmp_path, tiny_memory):
+    tiny_memory.add("One.")
+    shutil.copytree(path := tiny_memory._store.path, tmp_path / "copy")
+    shutil.rmtree(path)
+    (tmp_path / "copy").rename(path)
+    with pytest.raises(StoreError, match="replaced"):
+        tiny_memory.add("Two.")
+
+
 def test_readers_and_writers_in_threads_follow_each_others_compactions(tiny_memory, reopen, prose):
     tiny_memory.add(prose[:20_000] + " The zebra sleeps.", "base")
 
@@ -216,7 +225,7 @@ def grow_and_forget(path, inherited):
         with store._database.write() as table:
             table.put_large("ballast", bytes(3_000_000))
         with store._changing() as change:
-            change.store.contents.rename(store.record("gone"), "moved", "")
+            change.store.contents.rename(store.record("gone"), "moved", ("", ""))
 
 
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
@@ -229,7 +238,7 @@ def test_a_child_process_can_outgrow_its_parents_map(tmp_path, reopen, monkeypat
     monkeypatch.setattr(catalog, "_HEADROOM_BYTES", 1 << 20)
     with reopen(tmp_path / "small") as memory:
         memory.add("Soon gone.", "gone")
-        assert memory._store._database._catalog._mapped_bytes < 2_000_000
+        assert memory._store._database._catalog._environment.info()["map_size"] < 2_000_000
         job = (in_child, [memory._store]) if method == "fork" else (grow_and_forget, [tmp_path / "small", None])
         child = multiprocessing.get_context(method).Process(target=job[0], args=job[1])
         child.start()

@@ -1,7 +1,6 @@
 """The command that reads documents into a store."""
 
 import sys
-from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import chain
@@ -77,7 +76,7 @@ def add(
     retro-mem add notes.mem ~/notes handbook.pdf
     retro-mem add notes.mem --text "The safe opens with 4711." --id safe
     """
-    from retro_mem.corpus.changes import Changes
+    from retro_mem.corpus.changes import Changes, started
     from retro_mem.corpus.sources import Sources
     from retro_mem.corpus.tables import read_dataset
     from retro_mem.storage.creating import is_vacant
@@ -96,7 +95,7 @@ def add(
     singles += [Document(read_text(sys.stdin.buffer, "Standard input", encoding), id)] if "-" in paths else []
     singles += [] if text is None else [Document(text, id)]
     rows = () if dataset is None else read_dataset(dataset, split=split, column=column, limit=limit)
-    documents = _started(chain(sources, singles, rows))
+    documents = started(chain(sources, singles, rows))
     if dry_run:
         with nullcontext() if is_vacant(store.expanduser()) else open_store(store) as opened:
             results = Changes(opened, documents, sources).foreseen()
@@ -117,9 +116,3 @@ def add(
 def echo_added(added: "Added") -> None:
     if added.status != "failed":  # its reason is on stderr already
         echo(f"{added.status} {added.id} ({added.tokens:,} tokens)")
-
-
-def _started(documents: Iterator[Document]) -> Iterable[Document]:
-    """Reads the first, so that the commonest mistakes do not wait for a model."""
-    first = next(documents, None)
-    return () if first is None else chain([first], documents)

@@ -13,6 +13,10 @@ from retro_mem.errors import RetroMemError
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # On Windows, click would expand a pattern, and its matches would count as files that the user named.
+        return super().main(*args, **{"windows_expand_args": False, **options})
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from retro_mem.corpus.documents import Document
 from retro_mem.corpus.sources import Sources
@@ -29,6 +30,15 @@ class Change:
         return Added(self.document.id, self.old.tokens, "unchanged" if self.old.id == self.document.id else "renamed")
 
 
+def started(documents: Iterator[Document]) -> Iterator[Document]:
+    """The same documents, of which the first round has been read, so that a mistake there need not wait for a model."""
+    first, characters = list[Document](), 0
+    while characters < _ROUND_CHARACTERS and len(first) < _ROUND_DOCUMENTS and (one := next(documents, None)):
+        first.append(one)
+        characters += len(one.text)
+    return chain(first, documents)
+
+
 class Changes:
     """With no store, every document is new."""
 
@@ -42,17 +52,21 @@ class Changes:
 
     def rounds(self) -> Iterator[list[Change]]:
         """A list is one round."""
-        batch, characters, streams = dict[str, Document](), 0, not isinstance(self._documents, list | tuple)
+        batch, seen, characters = list[Document](), dict[str, int](), 0
+        streams = not isinstance(self._documents, list | tuple)
         for document in self._documents:
             if not isinstance(document, Document):
                 raise InvalidInput(f"add_all takes Document(text, id) objects, not {type(document).__name__}.")
-            if batch.setdefault(document.id, document).text != document.text:
+            is_new, hashed = document.id not in seen, hash(document.text)
+            if seen.setdefault(document.id, hashed) != hashed:
                 raise InvalidInput(f"Two different texts have the id {document.id!r}. Give each its own.")
-            characters += len(document.text)
+            if is_new:
+                batch.append(document)
+                characters += len(document.text)
             if streams and (characters >= _ROUND_CHARACTERS or len(batch) >= _ROUND_DOCUMENTS):
-                yield self._compared(list(batch.values()))
-                batch, characters = {}, 0
-        yield self._compared(list(batch.values()))
+                yield self._compared(batch)
+                batch, characters = [], 0
+        yield self._compared(batch)
 
     def gone(self) -> list[Record]:
         """After the last round."""
@@ -78,7 +92,7 @@ class Changes:
             documents, self._store.read(stored) if self._store else [None] * len(documents), strict=True
         ):
             hashed = digest(document.text)
-            if old is None and document.origin and self._orphans.get(hashed):
+            if old is None and document.origin.file and self._orphans.get(hashed):
                 old = self._orphans[hashed].pop(0)
             changes.append(Change(document, old, old is not None and old.digest == hashed))
         return changes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from retro_mem.errors import RetroMemError, needs_extra
+from retro_mem.errors import InvalidInput, RetroMemError, needs_extra
 from retro_mem.lm.engine import Engine
 from retro_mem.lm.loading import load
 from retro_mem.lm.reading import Job, Reader, in_runs, read_here
@@ -25,9 +25,11 @@ _GPU_TASK_PARTS = 16
 
 @contextmanager
 def cluster_reader(address: str, dtype: Any, window: int | None) -> Iterator[Reader]:
-    """`address` is as for `ray.init`. A connection that the process has already is used, and left open."""
+    """It starts no cluster. A connection that the process has already is used, and left open."""
     with needs_extra("--ray", "ray"):
         import ray
+    if address in ("", "local"):
+        raise InvalidInput("Name a cluster that is running. On one of its machines, the address is auto.")
     connected = ray.is_initialized()
     if not connected:
         try:

@@ -6,21 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from retro_mem.corpus.files import text_of
+from retro_mem.storage.documents import NO_ORIGIN, Origin
 from retro_mem.text import require_text
 
 
 @dataclass(frozen=True)
 class Document:
-    """With no id, it gets one from its text, so that the same text is never stored twice.
-
-    `origin` is the file that it is kept in step with, if any.
-    """
+    """With no id, it gets one from its text, so that the same text is never stored twice."""
 
     text: str
     id: str
-    origin: str = field(compare=False)
+    origin: Origin = field(compare=False)
 
-    def __init__(self, text: str, id: str | None = None, *, origin: str = "") -> None:
+    def __init__(self, text: str, id: str | None = None, *, origin: Origin = NO_ORIGIN) -> None:
         if id is not None:
             require_text(id, "The id")
         require_text(text, "The text" if id is None else id)
@@ -40,4 +38,4 @@ def file_id(path: str | os.PathLike[str]) -> str:
 
 def read_file(path: str | os.PathLike[str], id: str | None = None, encoding: str = "utf-8") -> Document:
     require_text(text := text_of(path, encoding), str(path))
-    return Document(text, id or file_id(path), origin="" if id else file_id(path))
+    return Document(text, id or file_id(path), origin=NO_ORIGIN if id else Origin(file_id(path)))

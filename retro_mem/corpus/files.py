@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from retro_mem.corpus.pages import page_text
 from retro_mem.errors import InvalidInput, needs_extra
 from retro_mem.text import MAX_CHARACTERS, require_text
 
-_ADVICE = "If it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16."
+_ADVICE = "If it is text, give it by itself with its encoding, as in --encoding cp1252 or --encoding utf-16."
 _CHARACTERS_AT_ONCE = 1 << 16
 
 
@@ -69,7 +70,7 @@ def text_of(path: str | os.PathLike[str], encoding: str) -> str:
         if kind_of(path) == ".pdf":
             return _pdf_text(file, str(path))
         text = _decoded(file, str(path), encoding)
-    return _html_text(text) if kind_of(path) in (".html", ".htm", ".xhtml") else text
+    return unicodedata.normalize("NFC", page_text(text)) if kind_of(path) in (".html", ".htm", ".xhtml") else text
 
 
 def _decoded(file: IO[bytes], name: str, encoding: str) -> str:
@@ -77,14 +78,6 @@ def _decoded(file: IO[bytes], name: str, encoding: str) -> str:
         start = checked(text.read(_CHARACTERS_AT_ONCE), name, encoding)  # so that a large binary file fails at once
         whole = start.removeprefix("\ufeff") + checked(text.read(MAX_CHARACTERS), name, encoding)
     return unicodedata.normalize("NFC", whole)
-
-
-def _html_text(page: str) -> str:
-    from inscriptis import get_text
-
-    lines = [line.rstrip() for line in get_text(page).splitlines()] if page.strip() else []
-    kept = (line for line, before in zip(lines, ["", *lines], strict=False) if line or before)
-    return unicodedata.normalize("NFC", "\n".join(kept).strip())
 
 
 def _pdf_text(file: IO[bytes], name: str) -> str:

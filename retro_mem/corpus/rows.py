@@ -54,7 +54,7 @@ def read_rows(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator
                 yield from _rows(name, enumerate(_json(read_text(file, name, encoding)), 1))
             else:
                 with decoding(file, name, encoding) as text:
-                    yield from _rows(name, (_csv if kind in (".csv", ".tsv") else _json_lines)(_lines(text, name)))
+                    yield from _rows(name, _parsed(kind, _lines(text, name)))
         except InvalidInput:
             raise
         except (ValueError, RecursionError, csv.Error) as error:
@@ -89,19 +89,26 @@ def _lines(text: TextIO, name: str) -> Iterator[str]:
         yield checked(line, name, text.encoding).removeprefix("\ufeff")
 
 
-def _csv(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+def _parsed(kind: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    return _csv(lines, "\t;," if kind == ".csv" else "\t") if kind in (".csv", ".tsv") else _json_lines(lines)
+
+
+def _csv(lines: Iterator[str], separators: str) -> Iterator[tuple[int, Any]]:
     """The separator is the commonest in the header, unless a line such as Excel's sep=; names it."""
     first = next((line for line in lines if line.strip(",;\t \n")), "")
     named = re.fullmatch(r"sep=(.)\n", first)
-    separator = named[1] if named else max(",;\t", key=first.count)
+    separator = named[1] if named else max(separators, key=first.count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))  # the module has no limit for one reader alone
-    rows, names = csv.reader(lines if named else chain([first], lines), delimiter=separator, strict=True), {}
+    lines, names = lines if named else chain([first], lines), dict[str, str]()
+    rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     for place, name in enumerate(next(rows, []), 1):
         name = name.strip().lower()
         names[f"{name} {place}".strip() if name in names else name] = ""
     for number, cells in enumerate(rows, 2):
         if "".join(cells[len(names) :]).strip():
             raise ValueError(f"row {number} has more cells than the header, which must be the first row")
+        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise ValueError(f"row {number} has a quote that runs on into other rows")
         yield number, names | dict(zip(names, cells, strict=False))
 
 

@@ -3,10 +3,12 @@
 import glob
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from retro_mem.corpus.documents import Document, file_id
 from retro_mem.corpus.files import kind_of, text_of
@@ -14,13 +16,21 @@ from retro_mem.corpus.rows import TABLE_SUFFIXES, read_rows
 from retro_mem.corpus.tables import TEXT_COLUMNS, documents_of
 from retro_mem.corpus.walking import files_in, wanted_files
 from retro_mem.errors import InvalidInput
-from retro_mem.storage.documents import Record
+from retro_mem.storage.documents import Origin, Record
 from retro_mem.store import Failed
 from retro_mem.text import require_text
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_ROWS = re.compile(r"\s*(\[\s*\{|\{.*\}[ \t]*\n\s*\{)")  # a list of objects, or one on each line
+
 _log = logging.getLogger("retro_mem")
+
+
+class _File(NamedTuple):
+    path: Path
+    named: bool = False
+    root: str = ""
 
 
 class Sources:
@@ -28,8 +38,9 @@ class Sources:
 
     def __init__(self, paths: Paths, encoding: str = "utf-8", column: str | None = None) -> None:
         self._encoding, self._column = encoding, column
-        self._files: dict[str, tuple[Path, bool]] = {}  # by id, with whether it was named
+        self._files: dict[str, _File] = {}  # by id
         self._folders: list[str] = []
+        self._unlisted: tuple[str, ...] = ()  # folders within those that could not be read
         self._read: dict[str, set[str]] = {}  # the ids in each file that was read to its end
         self.failed: list[Failed] = []
         try:
@@ -40,10 +51,10 @@ class Sources:
             self._find(os.path.expanduser(path))
 
     def __iter__(self) -> Iterator[Document]:
-        for id, (path, named) in self._files.items():
+        for id, (path, named, root) in self._files.items():
             ids = set()
             try:
-                for document in self._documents(path, id):
+                for document in self._documents(path, Origin(id, root)):
                     ids.add(document.id)
                     yield document
                 if named and not ids:
@@ -58,16 +69,24 @@ class Sources:
     @property
     def can_lose(self) -> bool:
         """Whether a stored document may turn out to have gone, which only a look at all of them can tell."""
-        return bool(self._folders) or any(kind_of(path) in TABLE_SUFFIXES for path, _ in self._files.values())
+        return bool(self._folders) or any(kind_of(one.path) in TABLE_SUFFIXES for one in self._files.values())
 
     def lacks_file(self, record: Record) -> bool:
-        """Whether a document came from one of the folders, and its file is certainly not there any more."""
-        if record.role is None and record.file not in self._files and record.file.startswith(tuple(self._folders)):
-            try:
-                return Path(record.file).is_dir() or not os.lstat(record.file)
-            except OSError as error:
-                return isinstance(error, FileNotFoundError | NotADirectoryError)
-        return False
+        """Whether a document's file was in one of the folders, and is certainly not among its documents any more."""
+        file = record.file
+        if record.role is not None or file in self._files or not file.startswith(tuple(self._folders)):
+            return False
+        if record.root in self._folders:  # it may still be there, but ignored now
+            return not file.startswith(self._unlisted)
+        try:
+            # A file system that ignores case still finds a file whose name has changed in that alone.
+            return Path(file).is_dir() or os.path.samefile(file, self._by_folded.get(file.casefold(), os.devnull))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    @cached_property
+    def _by_folded(self) -> dict[str, Path]:
+        return {id.casefold(): one.path for id, one in self._files.items()}
 
     def lacks_text(self, record: Record) -> bool:
         """Whether its file has been read to its end without it."""
@@ -85,9 +104,9 @@ class Sources:
             matches = sorted(glob.glob(str(Path(*parts[len(fixed) :])), root_dir=root, recursive=True))
             if not (files := list(wanted_files([Path(os.path.normpath(root / match)) for match in matches], root))):
                 raise InvalidInput(f"No file matches {name}, apart from any that are hidden or git-ignored.")
-            self._files = {**self._files, **{file_id(file): (file, False) for file in files}, **self._files}
+            self._files = {**self._files, **{file_id(file): _File(file) for file in files}, **self._files}
         else:
-            self._files[file_id(name)] = Path(name), True
+            self._files[file_id(name)] = _File(Path(name), named=True)
 
     def _find_in(self, folder: Path) -> None:
         def on_error(path: Path, error: OSError) -> None:
@@ -95,12 +114,13 @@ class Sources:
             if path == folder.resolve():
                 raise InvalidInput(reason)
             self._fail(file_id(path), reason)
+            self._unlisted += (f"{file_id(path)}/",)
 
-        files = list(files_in(folder.resolve(), on_error))
+        files, root = list(files_in(folder.resolve(), on_error)), file_id(folder).removesuffix("/") + "/"
         for file in files:
-            self._files.setdefault(file_id(file), (file, False))
+            self._files.setdefault(file_id(file), _File(file, root=root))
         if files or os.listdir(folder):
-            self._folders.append(file_id(folder).removesuffix("/") + "/")
+            self._folders.append(root)
         else:  # as a drive that is not mounted would be
             _log.warning("%s is empty, so nothing that came from it is forgotten.", folder)
 
@@ -108,19 +128,14 @@ class Sources:
         self.failed.append(Failed(id, 0, "failed", reason))
         _log.warning("%s", reason)
 
-    def _documents(self, path: Path, id: str) -> Iterator[Document]:
-        if kind_of(path) in TABLE_SUFFIXES and not self._is_plain(path):
-            yield from documents_of(read_rows(path, self._encoding), id, self._column, origin=id)
-        elif (text := text_of(path, self._encoding)).strip():
+    def _documents(self, path: Path, origin: Origin) -> Iterator[Document]:
+        kind = kind_of(path)
+        text = None if kind in TABLE_SUFFIXES and kind != ".json" else text_of(path, self._encoding)
+        if text is None or (kind == ".json" and _ROWS.match(text) and self._has_texts(path)):
+            yield from documents_of(read_rows(path, self._encoding), origin.file, self._column, origin)
+        elif text.strip():
             require_text(text, str(path))
-            yield Document(text, id, origin=id)
+            yield Document(text, origin.file, origin=origin)
 
-    def _is_plain(self, path: Path) -> bool:
-        """Whether it is JSON that is no list of texts, as settings are."""
-        if kind_of(path) != ".json":
-            return False
-        with suppress(InvalidInput):
-            columns = [self._column.strip().lower()] if self._column else TEXT_COLUMNS
-            found = [isinstance(row.get(*columns), str) for row in read_rows(path, self._encoding)]
-            return not (len(found) > (not self._column) and all(found))
-        return True
+    def _has_texts(self, path: Path) -> bool:
+        return bool(self._column) or any(row.cells.keys() & TEXT_COLUMNS for row in read_rows(path, self._encoding))

@@ -9,6 +9,7 @@ from itertools import islice
 from retro_mem.corpus.documents import Document, file_id, short_hash
 from retro_mem.corpus.rows import Row, dataset_rows
 from retro_mem.errors import InvalidInput
+from retro_mem.storage.documents import NO_ORIGIN, Origin
 
 TEXT_COLUMNS = "text", "content", "body", "document"
 
@@ -25,29 +26,28 @@ def read_dataset(
     return islice(documents_of(dataset_rows(name, split), prefix, column), limit)
 
 
-def documents_of(rows: Iterable[Row], prefix: str, column: str | None, origin: str = "") -> Iterator[Document]:
+def documents_of(
+    rows: Iterable[Row], prefix: str, column: str | None, origin: Origin = NO_ORIGIN
+) -> Iterator[Document]:
     """An id is the prefix, then the row's `id` or a hash of its text, so that moving a row changes none.
 
-    If the first row has no column of text, each row is written as its names and values.
+    Until a row has a column of text, each is written as its names and values.
     """
-    columns: list[str] | None = None
-    seen, blank = dict[str, str](), 0
+    columns = (column.strip().lower(),) if column else TEXT_COLUMNS
+    seen, has_column, blank = dict[str, str](), False, 0
     for row in rows:
-        if columns is None:
-            columns = [column.strip().lower()] if column else [name for name in TEXT_COLUMNS if name in row.cells][:1]
-            if columns and columns[0] not in row.cells:
-                row.text(*columns)
-        if columns and row.get(*columns) is None:
+        has_column = has_column or bool(row.cells.keys() & columns)
+        if has_column and row.get(*columns) is None:
             blank += 1
             continue
-        text = row.text(*columns) if columns else _written_out(row)
+        text = row.text(*columns) if has_column or column else _written_out(row)
         digest, name = short_hash(text), row.get("id", "_id")
         id = f"{prefix}#{digest if name is None else str(name).strip()}"
         if seen.setdefault(id, digest) != digest:
             id = f"{id}-{digest}"
         yield Document(text, id, origin=origin)
-    if blank and columns:
-        _log.info("%s: left out %s with no %r.", prefix, f"{blank:,} row{'s' * (blank > 1)}", columns[0])
+    if blank:
+        _log.warning("%s: left out %s with no text.", prefix, f"{blank:,} row{'s' * (blank > 1)}")
 
 
 def _written_out(row: Row) -> str:

@@ -60,7 +60,7 @@ def _candidates(scores, references):
     return high | references.to(tl.uint32, bitcast=True).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["count", "units", "span", "share", "field"])
+@triton.jit(do_not_specialize=["tiles", "count", "units", "span", "share", "field"])
 def _best_entries(
     pages,
     table,
@@ -142,7 +142,7 @@ def best_entries(
     return (out[:, :width] if selects and splits == 1 else out.topk(min(width, out.shape[1])).values).to(torch.int32)
 
 
-@triton.jit(do_not_specialize=["count", "field"])
+@triton.jit(do_not_specialize=["tiles", "count", "field"])
 def _tile_peaks(
     pages,
     page_bytes,

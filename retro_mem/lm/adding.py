@@ -74,8 +74,7 @@ def add_entries(
     plans = [_plan(store, entry, parts) for entry, parts in zip(entries, cached, strict=True)]
     jobs = [job for plan in plans for job in plan.jobs.values()]
     held_bytes = sum(folder_bytes(plan.draft.folder) for plan in plans if isinstance(plan.draft, SavedDraft))
-    if (tokens := sum(job.tokens for job in jobs)) >= LONG_JOB_TOKENS:
-        store.sweep()
+    tokens = sum(job.tokens for job in jobs)
     disk_bytes = require_space(store, lengths, cached, held_bytes)
     if read is read_here:
         announce(engine, store, jobs, disk_bytes)

@@ -221,7 +221,8 @@ class Bridge:
         return self._close(torch.cat(ours, dim=1), stock)
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
-        tolerance = max(1e-4, 16 * torch.finfo(self.model.dtype).eps)
+        # A GPU may round float32 products to TF32.
+        tolerance = max(1e-4 if self.device.type == "cpu" else 1e-2, 16 * torch.finfo(self.model.dtype).eps)
         return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
     def _find_rotary(self, unrotated: list[Tensor]) -> Rotary | None:

@@ -17,7 +17,6 @@ from retro_mem.storage.draft import Draft, Shard
 from retro_mem.storage.manifest import Manifest
 from retro_mem.storage.pending import lock_for
 from retro_mem.store import Added, Snapshot, Store
-from retro_mem.store.exporting import ids_in_order
 from retro_mem.store.verifying import damage_in
 
 _ROUND_TOKENS = 1 << 24  # whose texts are in RAM at once
@@ -28,7 +27,7 @@ def merge(target: Store, sources: Sequence[Store], engine: Callable[[], Engine],
     """Nothing is copied if a source is damaged, or if an id has different texts. A merge that was cut off goes on."""
     seen, listed = _versions(target), [_versions(source) for source in sources]
     for source, versions in zip(sources, listed, strict=True):
-        for damage in source.read(damage_in)[:1]:
+        for damage in damage_in(source)[:1]:
             raise StoreError(f"{damage.problem} {damage.remedy}")
         for id, records in versions.items():
             known = seen.get(id, [])
@@ -50,6 +49,7 @@ def merge(target: Store, sources: Sequence[Store], engine: Callable[[], Engine],
 def reread(store: Store, engine: Engine, backend: str | None, progress: bool) -> None:
     """Builds a store of the same texts inside this one, which then takes over in one commit. `store` is closed."""
     path = store.successor_path
+    store.make_folders()
     with lock_for(path):
         try:
             engine.require_same(Manifest.read(path).model, path)
@@ -63,10 +63,9 @@ def reread(store: Store, engine: Engine, backend: str | None, progress: bool) ->
             done = False
             while not done:  # other processes may go on writing
                 generation, versions = store.generation(), _versions(store)
-                held = _versions(successor)
-                if stale := [id for id in held if _marks(held[id]) != _marks(versions.get(id, [])[: len(held[id])])]:
+                while stale := _stale(held := _versions(successor), versions):  # forgetting changes what quoted it
                     successor.forget(stale)
-                _copy(store, successor, _missing(versions, _versions(successor)), lambda: engine, progress, False)
+                _copy(store, successor, _missing(versions, held), lambda: engine, progress, False)
                 done = store.become(successor, generation)
         store.close()
         shutil.rmtree(path, ignore_errors=True)
@@ -74,7 +73,7 @@ def reread(store: Store, engine: Engine, backend: str | None, progress: bool) ->
 
 
 def _versions(store: Store) -> _Versions:
-    versions: _Versions = {id: [] for id in ids_in_order(store)}
+    versions: _Versions = {}
     for record in store.records():
         versions.setdefault(record.id, []).append(record)
     return versions
@@ -88,8 +87,14 @@ def _marks(records: Sequence[Record]) -> list[tuple[object, ...]]:
     return [(record.role, record.digest, record.private, record.origin, list(record.quoted)) for record in records]
 
 
+def _stale(held: _Versions, versions: _Versions) -> list[str]:
+    return [id for id, records in held.items() if _marks(records) != _marks(versions.get(id, [])[: len(records)])]
+
+
 def _missing(versions: _Versions, held: _Versions) -> list[Record]:
-    return [record for id, records in versions.items() for record in records[len(held.get(id, ())) :]]
+    """Documents, and then turns, each oldest first, so that whatever a reply quotes comes before it."""
+    missing = [record for id, records in versions.items() for record in records[len(held.get(id, ())) :]]
+    return sorted(missing, key=lambda record: (record.role is not None, record.address))
 
 
 def _copy(

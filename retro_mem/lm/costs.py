@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from retro_mem.errors import NoSpace
 from retro_mem.lm.engine import Engine
-from retro_mem.lm.reading import Job, keys_and_values, retrieval_depth
+from retro_mem.lm.reading import READ_TOKENS, Job, batch_rows, read_here, retrieval_depth
 from retro_mem.storage.documents import part_bytes, parts_within
 from retro_mem.store import Store
 from retro_mem.units import format_duration, format_size
@@ -20,7 +20,6 @@ LONG_JOB_TOKENS = 8192
 _TEXT_BYTES_A_TOKEN = 80  # the text, token ids, offsets and postings
 _DOCUMENT_BYTES = 16_384
 _SPARE_BYTES = 50_000_000
-_TIMED_TOKENS = 256
 
 _log = logging.getLogger("retro_mem")
 
@@ -41,14 +40,15 @@ def require_space(store: Store, lengths: Sequence[int], plan: Sequence[range], h
     # A key lies in the draft and in the log as floats, and in a page as bytes; pages and files have room to spare.
     key_bytes = len(manifest.profile.key_heads) * (11 * manifest.model.head_dim + 48) + 11 * manifest.key_dim
     least_bytes = tokens * (key_bytes + _TEXT_BYTES_A_TOKEN) + len(lengths) * _DOCUMENT_BYTES
-    free_bytes = max(0, shutil.disk_usage(store.path).free - _SPARE_BYTES)
-    if least_bytes + cache_bytes - held_bytes > free_bytes:
+    if (needed_bytes := max(0, least_bytes + cache_bytes - held_bytes)) > _free_bytes(store):
+        store.sweep()
+    if needed_bytes > (free_bytes := _free_bytes(store)):
         raise NoSpace(
             f"{tokens:,} tokens need about {format_size(least_bytes + cache_bytes)}, and {store.path} has "
             f"{format_size(free_bytes)} free. --cache-size (cache_bytes= in Python) shrinks that, down to "
             f"{format_size(least_bytes)} at --cache-size 0; so does a smaller --model for a new store."
         )
-    return max(0, least_bytes + cache_bytes - held_bytes)
+    return needed_bytes
 
 
 def announce(engine: Engine, store: Store, jobs: Sequence[Job], disk_bytes: int) -> None:
@@ -56,21 +56,24 @@ def announce(engine: Engine, store: Store, jobs: Sequence[Job], disk_bytes: int)
     if tokens >= LONG_JOB_TOKENS and _log.isEnabledFor(logging.INFO):
         share = 1 if manifest.key_dim else retrieval_depth(manifest) / max(1, manifest.model.layers)
         work = sum(len(job.ids) * (1 if job.cached else share) for job in jobs)
-        sample = np.resize(jobs[0].ids, _TIMED_TOKENS)
         _log.info(
             "Reading %s tokens will take about %s and up to %s of disk.",
             f"{tokens:,}",
-            format_duration(work * _seconds_a_token(engine, sample)),
+            format_duration(work * _seconds_a_token(engine, store, jobs[0].ids)),
             format_size(disk_bytes),
         )
 
 
-def _seconds_a_token(engine: Engine, ids: NDArray[Any]) -> float:
-    """After a first pass that pays for warming up."""
-    keys_and_values(engine, ids[:1])
-    start = time.perf_counter()
-    keys_and_values(engine, ids)
-    return (time.perf_counter() - start) / len(ids)
+def _seconds_a_token(engine: Engine, store: Store, ids: NDArray[Any]) -> float:
+    """Of one batch, after a small one that pays for warming up."""
+    for rows, tokens in (1, 2), (batch_rows(engine), READ_TOKENS):
+        start = time.perf_counter()
+        list(read_here(engine, store.manifest, [Job(np.resize(ids, tokens), 0, True)] * rows, lambda _: None))
+    return (time.perf_counter() - start) / (rows * tokens)
+
+
+def _free_bytes(store: Store) -> int:
+    return max(0, shutil.disk_usage(store.path).free - _SPARE_BYTES)
 
 
 def _cache_bytes(channels: int, tokens: int, parts: range) -> int:

@@ -5,7 +5,10 @@ and an interrupted or edited document need not be read from its start.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,7 @@ from retro_mem.storage.quantized import BLOCK_TOKENS, encode_blocks, rows_for
 READ_TOKENS = 512
 KEPT_TOKENS = 128
 
+_MOST_ROWS, _MOST_RECURRENT_ROWS = 128, 16  # each row gets a copy of the prefix, and of any recurrent state
 _LEAST_FILLED = 0.8  # of its batch's longest row, by any other
 _GPU_BATCH_TOKENS, _GPU_BATCH_BYTES = 8192, 1 << 28  # in one pass, and of the keys and values that it makes in 8 bits
 
@@ -90,17 +94,24 @@ def in_runs(items: Iterable[Any], size: Callable[[Any], int], most: int) -> Iter
 
 
 def read_here(engine: Engine, manifest: Manifest, jobs: Iterable[Job], advance: Advance) -> Iterator[Shard]:
-    """The `Reader` of this process. It looks ahead for jobs of like length. A GPU reads on while shards are taken."""
-    rows, waiting = batch_rows(engine), list[_Flushes]()
-    for run in in_runs(jobs, lambda job: job.tokens, rows * PART_TOKENS):
+    """The `Reader` of this process. It looks ahead for jobs of like length."""
+    rows, projection = batch_rows(engine), projection_of(manifest, engine.bridge.device)
+
+    def read(run: list[Job]) -> list[Shard]:
         flushes = [_Flushes(job, manifest, engine.bridge.device) for job in run]
-        for batch in _alike(flushes, rows * READ_TOKENS):
-            _read_batch(engine, manifest, batch, advance)
-        yield from (one.shard() for one in waiting)
-        waiting = flushes
-        if engine.bridge.device.type == "cpu":
-            yield from (waiting.pop(0).shard() for _ in range(len(waiting)))
-    yield from (one.shard() for one in waiting)
+        for batch in _alike(
+            flushes, rows * READ_TOKENS, _MOST_RECURRENT_ROWS if engine.bridge.recurrent else _MOST_ROWS
+        ):
+            _read_batch(engine, manifest, projection, batch, advance)
+        return [one.shard() for one in flushes]
+
+    runs = in_runs(jobs, lambda job: job.tokens, rows * PART_TOKENS)
+    if rows == 1:
+        yield from chain.from_iterable(map(read, runs))
+        return
+    with ThreadPoolExecutor(1) as thread:  # a GPU reads the next run while the host writes and indexes this one
+        for this, _ in pairwise(chain((thread.submit(copy_context().run, read, run) for run in runs), [None])):
+            yield from this.result() if this else ()
 
 
 class _Flushes:
@@ -138,13 +149,13 @@ class _Flushes:
         return Shard(self._keys.numpy(), self._cache.numpy() if self.job.cached else None)
 
 
-def _alike(flushes: list[_Flushes], most_tokens: int) -> Iterator[list[_Flushes]]:
+def _alike(flushes: list[_Flushes], most_tokens: int, most_rows: int) -> Iterator[list[_Flushes]]:
     """Batches, each with its longest job first."""
     batch: list[_Flushes] = []
     for one in sorted(flushes, key=lambda one: (one.job.cached, -len(one.job.ids))):
         if batch:
             first = batch[0].job
-            fits = (len(batch) + 1) * min(len(first.ids), READ_TOKENS) <= most_tokens
+            fits = len(batch) < most_rows and (len(batch) + 1) * min(len(first.ids), READ_TOKENS) <= most_tokens
             if not (fits and one.job.cached == first.cached and len(one.job.ids) >= _LEAST_FILLED * len(first.ids)):
                 yield batch
                 batch = []
@@ -152,9 +163,11 @@ def _alike(flushes: list[_Flushes], most_tokens: int) -> Iterator[list[_Flushes]
     yield batch
 
 
-def _read_batch(engine: Engine, manifest: Manifest, batch: Sequence[_Flushes], advance: Advance) -> None:
+def _read_batch(
+    engine: Engine, manifest: Manifest, projection: Tensor | None, batch: Sequence[_Flushes], advance: Advance
+) -> None:
     """Without kNN-LM keys, the model stops at the last layer whose keys are kept. Padding comes last."""
-    projection, first = projection_of(manifest, engine.bridge.device), batch[0].job
+    first = batch[0].job
     if projection is None and not manifest.model.layers:
         return
     ids = np.stack([np.pad(one.job.ids, (0, len(first.ids) - len(one.job.ids)), "edge") for one in batch])

@@ -144,12 +144,16 @@ class Window:
                 return room.attend(grouped, mask, scale or dim**-0.5).view(q.shape)
             return scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(q.shape)
         past, step, outputs = k.shape[2] - count, _CPU_QUERIES_AT_ONCE if q.is_cpu else count, []
+        if not q.is_cpu:  # none of CUDA's fused kernels takes both a mask and shared keys
+            k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         for start in range(0, count, step):
             some = q[:, :, start : start + step]
             seen = past + start + some.shape[2]
             mask = self._mask(layer, some, seen, reach)
             outputs.append(
-                scaled_dot_product_attention(some, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=True)
+                scaled_dot_product_attention(
+                    some, k[:, :, :seen], v[:, :, :seen], mask, scale=scale, enable_gqa=q.is_cpu
+                )
             )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 

@@ -26,7 +26,7 @@ from retro_mem.server.completions import Completing
 from retro_mem.server.guards import Guards, bearer
 from retro_mem.server.lanes import Lane
 from retro_mem.server.refusals import Refusal
-from retro_mem.server.settings import Settings
+from retro_mem.server.settings import MAX_PROMPT_CHARACTERS, Settings
 
 _CLIENTS = "api/"  # the start of each client's conversation's id
 _OPEN_CHATS = 4  # each holds a window
@@ -37,16 +37,15 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Api:
-    """Writing, searching and changing the store each have a lane, so that none waits long for another."""
+    """Writing, searching, adding and forgetting each have a lane, so that none waits long for another."""
 
     def __init__(self, memory: Memory, settings: Settings) -> None:
         self._memory, self._settings, facts = memory, settings, memory.info()
         self._path, name = facts["path"], facts["model"]
         self._model = {"id": Path(name).name if os.path.isabs(name) else name, "object": "model"}
         self._model |= {"created": int(time.time()), "owned_by": "retro-mem"}
-        self._writing, self._searching, self._changing = (
-            Lane(n, settings.queue) for n in ("write", "search", "change")
-        )
+        self._lanes = [Lane(name, settings.queue) for name in ("write", "search", "add", "forget")]
+        self._writing, self._searching, self._adding, self._forgetting = self._lanes
         self._chat = lru_cache(_OPEN_CHATS)(self._resume)
         posts = {
             "chat/completions": self._chat_completion,
@@ -62,7 +61,7 @@ class Api:
         self.app = Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_route})
 
     def close(self) -> None:
-        for lane in (self._writing, self._searching, self._changing):
+        for lane in self._lanes:
             lane.close()
 
     async def _models(self, request: Request) -> Response:
@@ -71,6 +70,7 @@ class Api:
         return JSONResponse(self._model if name else {"object": "list", "data": [self._model]})
 
     async def _completion(self, request: Request) -> Response:
+        self._writing.require_room()
         body = await bodies.read_body(request, bodies.Completion)
         prompt = body.prompt if isinstance(body.prompt, str) else body.prompt[0]
         options = body.sampling(len(prompt))
@@ -81,6 +81,7 @@ class Api:
         return await Completing(body, self._model["id"], self._refusal).response(self._writing.run(request, work))
 
     async def _chat_completion(self, request: Request) -> Response:
+        self._writing.require_room()
         body = await bodies.read_body(request, bodies.ChatCompletion)
         messages = [message.plain for message in body.messages]
         options = body.sampling(sum(len(message["content"]) for message in messages))
@@ -96,19 +97,26 @@ class Api:
             if body.conversation is None:
                 return self._memory.reply(messages, documents=documents, on_text=on_text, **options)
             system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-            chat = self._chat(_own(request, body.user, body.conversation), system.strip() or None, documents)
+            name = _own(request, body.user, body.conversation)
+            if sum(message["role"] != "system" for message in messages) > 1 and not self._memory._store.holds(name):
+                raise Refusal(400, "A new conversation starts with one user message. Earlier ones would not be stored.")
+            chat = self._chat(name, system.strip() or None, documents)
             return chat.say(messages[-1]["content"], on_text=on_text, **options)
 
         return await Completing(body, self._model["id"], self._refusal).response(self._writing.run(request, work))
 
     async def _add(self, request: Request) -> Response:
         self._require_writable()
+        self._adding.require_room()
         body = await bodies.read_body(request, bodies.Add)
+        if len(body.text) > MAX_PROMPT_CHARACTERS:
+            raise Refusal(413, f"The text has over {MAX_PROMPT_CHARACTERS:,} characters. Use `retro-mem add`.")
         if body.id is not None and body.id.startswith(_CLIENTS):
             raise Refusal(400, f"Ids that start with {_CLIENTS} are kept for conversations.")
-        return await _json(self._changing, request, lambda: asdict(self._memory.add(body.text, body.id)))
+        return await _json(self._adding, request, lambda: asdict(self._memory.add(body.text, body.id)))
 
     async def _search(self, request: Request) -> Response:
+        self._searching.require_room()
         body = await bodies.read_body(request, bodies.Search)
 
         def work() -> dict[str, Any]:
@@ -119,6 +127,7 @@ class Api:
 
     async def _forget(self, request: Request) -> Response:
         self._require_writable()
+        self._forgetting.require_room()
         body = await bodies.read_body(request, bodies.Forget)
         own = [] if body.conversation is None else [_own(request, body.user, body.conversation)]
         if not (body.ids or own):
@@ -129,7 +138,7 @@ class Api:
             self._chat.cache_clear()
             return {"forgotten": [*body.ids, *own]}
 
-        return await _json(self._changing, request, work)
+        return await _json(self._forgetting, request, work)
 
     def _resume(self, name: str, system: str | None, documents: tuple[str, ...] | None) -> Chat:
         return self._memory.chat(name, system=system, documents=documents)

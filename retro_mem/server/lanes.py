@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -25,16 +26,15 @@ class Lane:
         self._thread, self._most = ThreadPoolExecutor(1, f"retro-mem-{name}"), most
         self._admitted: set[Future[Any]] = set()
 
-    async def run(self, request: Request, work: Work) -> AsyncGenerator[Any, None]:
-        """Yields the pieces of text, and then the result. The request's body must have been read."""
+    def require_room(self) -> None:
         if len(self._admitted) >= self._most:
             raise Refusal(429, f"{self._most} requests of this kind are waiting already. Try again later.")
+
+    async def run(self, request: Request, work: Work) -> AsyncGenerator[Any, None]:
+        """Yields the pieces of text, and then the result. The request's body must have been read."""
+        self.require_room()
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Any]()
         abandoned, raised = threading.Event(), threading.Event()
-
-        def tell(event: Any) -> None:
-            with suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(events.put_nowait, event)
 
         def check() -> None:
             if abandoned.is_set() and not raised.is_set():
@@ -43,7 +43,7 @@ class Lane:
 
         def task() -> Any:
             with interruptible(check):
-                return work(tell)
+                return work(partial(_tell, loop, events))
 
         def give_up() -> None:
             abandoned.set()
@@ -54,10 +54,13 @@ class Lane:
                 pass
             give_up()
 
-        done, watcher = self._thread.submit(task), asyncio.create_task(watch())
+        # A cancelled task stays in the thread's queue until its turn, so it must let go of the request.
+        held = [task]
+        done, watcher = self._thread.submit(_call_first, held), asyncio.create_task(watch())
+        done.add_done_callback(lambda _: held.clear())
         self._admitted.add(done)
         done.add_done_callback(self._admitted.discard)
-        done.add_done_callback(tell)
+        done.add_done_callback(partial(_tell, loop, events))
         try:
             while not isinstance(event := await events.get(), Future):
                 yield event
@@ -70,3 +73,12 @@ class Lane:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def _call_first(held: list[Callable[[], Any]]) -> Any:
+    return held[0]()
+
+
+def _tell(loop: asyncio.AbstractEventLoop, events: "asyncio.Queue[Any]", event: Any) -> None:
+    with suppress(RuntimeError):  # the server has stopped
+        loop.call_soon_threadsafe(events.put_nowait, event)

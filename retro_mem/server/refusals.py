@@ -34,4 +34,5 @@ class Refusal(Exception):
     @property
     def response(self) -> JSONResponse:
         headers = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}}
-        return JSONResponse(self.body, self.status, headers.get(self.status))
+        # OpenAI's client would send the request again, and a conversation would store its turn twice.
+        return JSONResponse(self.body, self.status, headers.get(self.status, {"X-Should-Retry": "false"}))

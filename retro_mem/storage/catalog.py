@@ -24,6 +24,13 @@ def _size_path(path: Path) -> Path:
     return path.with_name(f"{path.name}-size")
 
 
+def _recorded_size(path: Path) -> int:
+    """0 if the record is missing or torn. Formats 1 and 2 have the size once, and later ones twice."""
+    recorded = _size_path(path).read_bytes() if _size_path(path).exists() else b""
+    size = int.from_bytes(recorded[:8], "little")
+    return size if recorded[8:] in (b"", recorded[:8]) and size % 4096 == 0 and size < 1 << 48 else 0
+
+
 def _map_bytes(file_bytes: int) -> int:
     return 2 * file_bytes + _HEADROOM_BYTES
 
@@ -46,7 +53,7 @@ class Catalog:
 
     def __init__(self, path: Path, identity: tuple[int, int]) -> None:
         self._path, self._identity = path, identity
-        self._users = self._transactions = self._pid = self._mapped_bytes = 0
+        self._users = self._transactions = self._pid = 0
         self._environment: Any = None
 
     @staticmethod
@@ -66,8 +73,7 @@ class Catalog:
     def open(path: Path) -> "Catalog":
         if path.is_symlink() or path.with_name(f"{path.name}-lock").is_symlink():
             raise damaged(path, "it or its lock is a link")
-        recorded = _size_path(path).read_bytes() if _size_path(path).exists() else b""
-        require_size(path, int.from_bytes(recorded[:8], "little") * (recorded[8:] in (b"", recorded[:8])) or 1)
+        require_size(path, _recorded_size(path) or 1)
         status = path.stat()
         identity = status.st_dev, status.st_ino
         with _guard, _reporting(path):
@@ -85,11 +91,22 @@ class Catalog:
 
     @property
     def is_mostly_free(self) -> bool:
-        """LMDB reuses free pages, but never gives them back."""
-        with self.transaction():
-            counts = self._environment.stat()
+        """LMDB reuses free pages, but never gives them back. Call this within a transaction."""
+        counts = self._environment.stat()
         used_bytes = counts["psize"] * (counts["branch_pages"] + counts["leaf_pages"] + counts["overflow_pages"])
-        return self._path.stat().st_size > 4 * used_bytes + (16 << 20)
+        return self._allotted_bytes > 4 * used_bytes + (16 << 20)
+
+    @property
+    def is_in_place(self) -> bool:
+        with suppress(FileNotFoundError):
+            status = os.stat(self._path)
+            return (status.st_dev, status.st_ino) == self._identity
+        return False
+
+    @property
+    def _allotted_bytes(self) -> int:
+        """Not the file's size, which on Windows is the map's."""
+        return int((self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"])
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[Table]:
@@ -131,10 +148,8 @@ class Catalog:
             self.close()
 
     def _grow(self) -> None:
-        with suppress(FileNotFoundError):  # a later catalog has taken over
-            if 4 * self._mapped_bytes < 3 * (wanted := _map_bytes(self._path.stat().st_size)):
-                self._environment.set_mapsize(wanted)
-                self._mapped_bytes = wanted
+        if 4 * self._environment.info()["map_size"] < 3 * (wanted := _map_bytes(self._allotted_bytes)):
+            self._environment.set_mapsize(wanted)
 
     def _committed(self) -> None:
         """Records the size, so that `open` can tell a truncated file. LMDB's count skips free pages at the end.
@@ -142,29 +157,32 @@ class Catalog:
         The file never shrinks, so an old record is harmless, and needs no sync. It is doubled, to tell a torn one.
         """
         with suppress(OSError):
-            size = 2 * self._path.stat().st_size.to_bytes(8, "little")
+            size = 2 * min(self._path.stat().st_size, self._allotted_bytes).to_bytes(8, "little")
             with open(private(str(_size_path(self._path)), os.O_RDWR | os.O_CREAT), "rb+") as file:
                 if file.read() != size:
+                    sync([self._path])  # the length may be another writer's doing
                     file.seek(0)
                     file.write(size)
         if sys.platform == "darwin":
-            sync([self._path.parent])
+            with suppress(FileNotFoundError):  # the store has been discarded
+                sync([self._path.parent])
 
     def _connect(self) -> None:
         if self._pid != os.getpid():  # a forked child must not use its parent's handle
             if self._environment is not None:
                 self._environment.close()
-            self._mapped_bytes, self._transactions = _map_bytes(self._path.stat().st_size), 0
+            self._transactions = 0
             self._environment = lmdb.open(
                 str(self._path),
                 subdir=False,
-                map_size=self._mapped_bytes,
+                map_size=_HEADROOM_BYTES,  # LMDB raises it to what is in use
                 mode=PRIVATE_FILE,
                 readonly=not os.access(self._path, os.W_OK),
                 lock=os.access(self._path.parent, os.W_OK),
                 max_readers=1024,
             )
             self._pid = os.getpid()
+            self._grow()
 
 
 _open: dict[tuple[int, int], Catalog] = {}

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 
 from retro_mem.storage.conversations import CHECKPOINT, Conversations, speaker
-from retro_mem.storage.documents import DATA, PART_TOKENS, Record, folder_name, part_bytes, part_name, parts_of
+from retro_mem.storage.documents import DATA, PART_TOKENS, Origin, Record, folder_name, part_bytes, part_name, parts_of
 from retro_mem.storage.table import Table, id_key, number_key
 
 PASSAGE_TOKENS = 128
@@ -89,6 +89,14 @@ class Contents:
         self.totals.next_address += _passages(record) * PASSAGE_TOKENS + GAP_TOKENS
         self._count(record, +1)
 
+    def unquote_forgotten(self) -> None:
+        """Format 2 left the ids of forgotten documents in the replies that quoted them."""
+        for turn in self.records():
+            if (quoted := [id for id in turn.quoted if turn.address in self.conversations.quoting(id)]) != list(
+                turn.quoted
+            ):
+                self._put(replace(turn, quoted=quoted))
+
     def remove(self, record: Record) -> None:
         self._records.delete(number_key(record.address + record.tokens))
         for name in self._names(record):
@@ -98,7 +106,7 @@ class Contents:
         (self._checksums / folder_name(record.folder)).clear()
         self._count(record, -1)
 
-    def rename(self, record: Record, id: str, origin: str) -> None:
+    def rename(self, record: Record, id: str, origin: Origin) -> None:
         self._ends.delete(id_key(record.id))
         self._put(replace(record, id=id, origin=origin))
         self.requote(record.id, id)

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ def is_vacant(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     names = os.listdir(path)
-    leftovers = (name.startswith((_LOCK, catalog_name(0))) or name.endswith(".json.new") for name in names)
+    leftovers = (name.startswith((_LOCK, "catalog")) or name.endswith(".json.new") for name in names)
     return not names or (_LOCK in names and all(leftovers))
 
 
@@ -31,16 +31,35 @@ def create(path: Path, marker: str, fields: dict[str, Any], fill: Callable[[Tabl
     path = path.resolve()
     changed = [folder.parent for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-    with FileLock(path / _LOCK, mode=PRIVATE_FILE):
+    with _locked(path):
         if is_vacant(path):
             path.chmod(PRIVATE_FOLDER)
             sync([*changed, path])
-            for file in path.glob(f"{catalog_name(0)}*"):
-                file.unlink()
+            _remove_catalogs(path)
             Catalog.create(path / catalog_name(0))
             with closing(Database(path)) as database, database.write() as table:
                 fill(table)
             sync([path])
             replace_file(path / marker, json.dumps(fields).encode())
-    with suppress(OSError):
-        remove_file(path / _LOCK)
+
+
+@contextmanager
+def undoing(path: Path) -> Iterator[None]:
+    """If the block leaves nothing but the catalog, and that closed, it goes too."""
+    with _locked(path):
+        yield
+        if is_vacant(path):
+            _remove_catalogs(path)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock's file stays after a failure, to mark what is left as leftovers."""
+    with FileLock(path / _LOCK, mode=PRIVATE_FILE):
+        yield
+    remove_file(path / _LOCK)
+
+
+def _remove_catalogs(path: Path) -> None:
+    for file in path.glob("catalog*"):
+        file.unlink()

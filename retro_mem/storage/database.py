@@ -66,6 +66,12 @@ class Database:
             with self.alone() as table:
                 return work(table)
 
+    def glance(self, work: Callable[[Table], _T]) -> _T:
+        """Runs once, with no lock, so a commit meanwhile may make its files look damaged."""
+        with self._lock, self._transaction() as table:
+            self._catch_up(table)
+            return work(table)
+
     @contextmanager
     def alone(self) -> Iterator[Table]:
         """The latest commit, with writers kept out."""
@@ -86,6 +92,7 @@ class Database:
 
     @property
     def is_mostly_free(self) -> bool:
+        """Within `alone`."""
         return self._catalog is not None and self._catalog.is_mostly_free
 
     def supersede(self, latest: Table, source: Table) -> None:
@@ -99,13 +106,12 @@ class Database:
             draft.unlink(missing_ok=True)
         sync([self.path])
 
-    def sweep(self, everything: bool = False) -> None:
-        """Within `alone`: removes the files of all other catalogs, or of this one too."""
-        others = [name for name, number, _ in self._files() if everything or number != self._number]
+    def sweep(self) -> bool:
+        """Within `alone`: removes the files of all other catalogs. Returns whether it could."""
+        others = [name for name, number, _ in self._files() if number != self._number]
         if others:
             sync([self.path])  # whoever committed this catalog may have been killed before that
-        for name in others:
-            remove_file(self.path / name)
+        return all([remove_file(self.path / name) for name in others])  # noqa: C419
 
     @contextmanager
     def _transaction(self, write: bool = False) -> Iterator[Table]:
@@ -113,7 +119,10 @@ class Database:
             if self._catalog is None:
                 raise StoreError(f"{self.path} is closed. Open it again.")
             with self._catalog.transaction(write) as table:
+                in_place = self._catalog.is_in_place
                 if self._current() == self._number:
+                    if not in_place:
+                        raise StoreError(f"{self.path} has been removed or replaced. Open it again.")
                     yield table
                     return
             old, (self._number, self._catalog) = self._catalog, self._open_current()

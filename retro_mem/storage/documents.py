@@ -13,7 +13,7 @@ import mmap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ PART_TOKENS = 4096
 INDEXED_ROLES = None, "user"  # what a model wrote, or was told to be, is never recalled
 _MARK_CHARACTERS = 1024
 _SECTIONS = {"tokens": "<u4", "starts": "<u4", "marks": "<u8", "terms": "<u8", "text": "u1"}
+
+
+class Origin(NamedTuple):
+    """The file that a document is kept in step with, and the folder that was named if it was found in one."""
+
+    file: str
+    root: str = ""
+
+
+NO_ORIGIN = Origin("")
 
 
 @dataclass(frozen=True)
@@ -46,12 +56,16 @@ class Record:
     private: bool = False
     quoted: Sequence[str] = ()
     """The ids that a reply drew on."""
-    origin: str | None = None
-    """The file that a document is kept in step with, or "" for none. Formats 1 and 2 do not say."""
+    origin: Sequence[str] | None = None
+    """An `Origin`. Formats 1 and 2 have none, and a file's id was its path."""
 
     @property
     def file(self) -> str:
-        return self.id if self.origin is None else self.origin
+        return self.id if self.origin is None else self.origin[0]
+
+    @property
+    def root(self) -> str:
+        return "" if self.origin is None else self.origin[1]
 
     @property
     def addresses(self) -> range:

@@ -85,8 +85,10 @@ class SavedDraft(Draft):
 
     def move_cache(self, part: int, folder: Path) -> int | None:
         """If the commit then fails, the part is still read, and only goes without its cache."""
+        if not (self.folder / part_name(part)).exists():
+            return None
         _, _, is_cached, cache_checksum = self._trailer(part)
-        if not (is_cached and (self.folder / part_name(part)).exists()):
+        if not is_cached:
             return None
         os.replace(self.folder / part_name(part), folder / part_name(part))
         return cache_checksum

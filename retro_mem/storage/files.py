@@ -80,10 +80,12 @@ def _sync_one(path: Path, last: bool = False) -> None:
         os.close(descriptor)
 
 
-def remove_file(path: Path) -> None:
-    """Windows keeps a file that a reader has mapped. A later sweep then removes it."""
-    with suppress(FileNotFoundError, PermissionError):
-        path.unlink()
+def remove_file(path: Path) -> bool:
+    """False if it stays: Windows keeps a file that a reader has mapped. A later sweep then removes it."""
+    with suppress(PermissionError):
+        path.unlink(missing_ok=True)
+        return True
+    return False
 
 
 @contextmanager

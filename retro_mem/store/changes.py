@@ -8,7 +8,7 @@ from pathlib import Path
 from retro_mem.errors import StoreError
 from retro_mem.indexers.lexical import Postings
 from retro_mem.storage.conversations import CHECKPOINT, speaker
-from retro_mem.storage.documents import DATA, Record, folder_name, part_name, parts_of, write_data
+from retro_mem.storage.documents import DATA, Origin, Record, folder_name, part_name, parts_of, write_data
 from retro_mem.storage.draft import Draft
 from retro_mem.storage.files import PRIVATE_FOLDER, write_file
 from retro_mem.store.entries import Entry, digest
@@ -69,7 +69,7 @@ class Change:
         self._remove([record for id in ids for record in self.store.known(id)])
         return self._withdraw(ids)
 
-    def rename(self, old: Record, id: str, origin: str) -> bool:
+    def rename(self, old: Record, id: str, origin: Origin) -> bool:
         """False if another writer has changed the document, or taken the id."""
         if possible := self._contents.by_id(old.id) == old and not self._contents.named(id):
             self._contents.rename(old, id, origin)

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from retro_mem.storage.documents import NO_ORIGIN
+
 
 @dataclass(frozen=True)
 class DocumentInfo:
@@ -39,7 +41,7 @@ class Entry:
     role: str | None = None
     private: bool = False
     quoted: Sequence[str] = ()
-    origin: str | None = ""
+    origin: Sequence[str] | None = NO_ORIGIN
     withheld: bool = False
     """For a reply that the model must not read again."""
     checkpoint: tuple[int, bytes] | None = None

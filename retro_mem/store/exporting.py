@@ -12,15 +12,15 @@ from retro_mem.store.snapshot import Snapshot
 from retro_mem.store.store import Store
 
 
-def ids_in_order(store: Store) -> list[str]:
-    """Documents, oldest first, and then the conversations, which may quote them."""
+def _ids_in_order(store: Store) -> list[str]:
+    """Documents, oldest first, and then the conversations."""
     return list(dict.fromkeys(record.id for record in sorted(store.records(), key=lambda r: r.role is not None)))
 
 
 def lines_of(store: Store) -> Iterator[bytes]:
     """A damaged text is left out, and raised once all the others have been given."""
     damage: list[StoreError] = []
-    for id in ids_in_order(store):
+    for id in _ids_in_order(store):
         try:
             with suppress(UnknownDocument):  # it has been forgotten since
                 yield store.read(lambda snapshot: _line(snapshot, id))  # noqa: B023

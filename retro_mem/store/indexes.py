@@ -85,6 +85,8 @@ class Indexes:
 
     def commit(self, table: Table, contents: Contents, afresh: bool) -> None:
         for name, index in self._by_name.items():
+            if afresh:  # or what an earlier tree made of forgotten keys could stay
+                (table / name).clear()
             index.commit(table / name, self._folder)
         if self.hidden is not None and (afresh or len(self.successors) > 2 * len(self.hidden) + PART_TOKENS):
             self.successors.keep_only(table / "successors", (r.addresses for r in contents.records() if not r.role))

@@ -25,8 +25,11 @@ class Snapshot:
     """It is valid only within the call that it is handed to."""
 
     def __init__(self, path: Path, table: Table, channels: int, indexes: Callable[[Table], "Indexes"]) -> None:
-        self.path, self.table, self._channels, self._indexes = path, table, channels, indexes
-        self.contents = Contents(table, channels)
+        self.path, self.table, self.channels, self._indexes = path, table, channels, indexes
+
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents(self.table, self.channels)
 
     @cached_property
     def indexes(self) -> "Indexes":
@@ -95,5 +98,5 @@ class Snapshot:
             return None
         start, cache = part * PART_TOKENS, None
         if cached and self.contents.is_cached(record, start) and self.is_intact(record, part_name(part)):
-            cache = np.array(self.open(record).part(part, self._channels))
+            cache = np.array(self.open(record).part(part, self.channels))
         return Shard(self.indexes.keys(record, record.addresses[start : start + PART_TOKENS]), cache)

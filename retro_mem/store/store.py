@@ -14,8 +14,9 @@ from retro_mem.errors import ModelMismatch, NoSpace, StoreError
 from retro_mem.storage.arrays import ArrayFolder
 from retro_mem.storage.contents import Totals
 from retro_mem.storage.conversations import Conversation
+from retro_mem.storage.creating import undoing
 from retro_mem.storage.database import Database
-from retro_mem.storage.documents import Record, folder_name
+from retro_mem.storage.documents import Origin, Record, folder_name
 from retro_mem.storage.draft import Draft, Drafts
 from retro_mem.storage.files import PRIVATE_FOLDER, damaged, folder_bytes, reporting_full_disk, sync
 from retro_mem.storage.manifest import MARKER, Manifest, read_marker
@@ -61,6 +62,10 @@ class Store:
     def read(self, work: Callable[[Snapshot], _T]) -> _T:
         """Calls `work` on the latest commit, and again if another process commits meanwhile."""
         return self._database.read(lambda table: work(self._snapshot(table)))
+
+    def glance(self, work: Callable[[Snapshot], _T]) -> _T:
+        """The same for long work, but once only. A commit meanwhile may make files look damaged."""
+        return self._database.glance(lambda table: work(self._snapshot(table)))
 
     def generation(self) -> int:
         """A number that every commit raises."""
@@ -158,7 +163,7 @@ class Store:
         self._discard_successor()
         self.sweep()
 
-    def rename(self, moves: Sequence[tuple[Record, str, str]]) -> list[bool]:
+    def rename(self, moves: Sequence[tuple[Record, str, Origin]]) -> list[bool]:
         """Gives each document a new id and origin, unless another writer has been in between."""
         with self._changing() as change:
             return [change.rename(*move) for move in moves]
@@ -171,18 +176,20 @@ class Store:
 
     def rebuild(self, backend: str | None = None) -> None:
         """Derives the key indexes afresh from their logs, as another back end if one is named."""
-        with self._changing(backend or self.backend()):
-            pass
+        self.sweep()
+        with self._changing(backend or self.backend()) as change:
+            change.store.contents.unquote_forgotten()
         self.sweep()
 
     def compact(self) -> None:
         """Writes the indexes and the catalog anew, with nothing of what was forgotten, and drops unfinished work."""
-        self.rebuild()
         self.drafts.sweep([], everything=True)
         self._discard_successor()
+        self.rebuild()
         with self._database.alone() as table:
             self._database.supersede(table, table)
-        self.sweep()
+        if not self.sweep() or self.successor_path.exists():
+            raise StoreError(f"Another process still holds old files of {self.path}. Compact it again once that ends.")
 
     def become(self, other: "Store", generation: int) -> bool:
         """Takes over all that another store holds, in one commit, unless this one has moved on from `generation`.
@@ -196,6 +203,7 @@ class Store:
                 return False
             records = [record for table in (ours, theirs) for record in self._snapshot(table).contents.records()]
             self._pending.mark(record.folder for record in records)
+            other._indexes = None  # Windows moves no file that is mapped
             (other.path / MARKER).unlink()
             sync([other.path])
             for name in "documents", "indexes":
@@ -206,38 +214,45 @@ class Store:
         return True
 
     def discard_if_unused(self, with_folder: bool) -> None:
-        """Removes the store's own files if nothing was ever added to it, and nothing is being added."""
-        with self._database.alone() as table:
-            begun = self._snapshot(table).contents.totals.next_address or self._pending or self.drafts
-            if not begun:
-                self.drafts.sweep([], everything=True)
-                (self.path / MARKER).unlink()
-                self._database.sweep(everything=True)
-                for folder in [self.path / name for name in _FOLDERS] + [self.path] * with_folder:
-                    with suppress(OSError):
-                        folder.rmdir()
+        """Closes it, and removes its files if nothing was ever added to it and nothing is being added."""
+        with undoing(self.path):
+            with self._database.alone() as table:
+                if not (self._snapshot(table).contents.totals.next_address or self._pending or self.drafts):
+                    self.drafts.sweep([], everything=True)
+                    for name in _FOLDERS:
+                        shutil.rmtree(self.path / name, ignore_errors=True)
+                    (self.path / MARKER).unlink()
+            self.close()
+        if with_folder:
+            with suppress(OSError):
+                self.path.rmdir()
 
-    def sweep(self) -> None:
-        """Frees the files and pages that the latest commit does not name, and that no live writer owns."""
+    def sweep(self) -> bool:
+        """Frees what the latest commit does not name, and no live writer owns. False if an old catalog must stay."""
         from retro_mem.store.indexes import Indexes
 
         self.make_folders()
-        if self._database.is_mostly_free:
-            with suppress(NoSpace), self._database.alone() as table:
-                self._database.supersede(table, table)
+        self.drafts.sweep([])
         with self._database.alone() as table:
-            self._database.sweep()
             self._pending.sweep(self._snapshot(table).contents.files_in_use)
             Indexes.sweep(table, self._arrays, self.manifest)
             Manifest.sweep(table, self.path)
             if self._indexes is not None:
                 self._indexes.settle()
-        self.drafts.sweep([])
+            swept, is_mostly_free = self._database.sweep(), self._database.is_mostly_free
+        if is_mostly_free:
+            with suppress(NoSpace), self._database.alone() as table:
+                self._database.supersede(table, table)
+            with self._database.alone():
+                return self._database.sweep()
+        return swept
 
     def make_folders(self) -> None:
-        for path in (self.path / name for name in _FOLDERS):  # not made with the store, as archives drop empty folders
-            if path.is_symlink():  # a sweep would delete what it leads to
-                raise damaged(path, "it is a link")
+        """They are not made with the store, as archives drop empty folders."""
+        folders = [self.path / name for name in _FOLDERS]
+        for link in filter(Path.is_symlink, [*folders, self.successor_path]):  # a sweep would delete what it leads to
+            raise damaged(link, "it is a link")
+        for path in folders:
             if not path.is_dir():
                 with reporting_full_disk(self.path):
                     path.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -249,16 +264,21 @@ class Store:
         from retro_mem.store.changes import Change
 
         self.make_folders()
-        with self._database.write() as table:
-            if backend is not None:
-                table.put_json(_BACKEND, backend)
-                self._indexes = self._restore(table, rebuild=True)
-            yield (change := Change(self._snapshot(table)))
-            if self._indexes is not None:
-                self._indexes.commit(table, change.store.contents, afresh=backend is not None)
-            self._pending.mark(change.emptied)
-            self.manifest.upgrade(table, self.path)
-            sync([self.path / "indexes"])
+        try:
+            with self._database.write() as table:
+                if backend is not None:
+                    table.put_json(_BACKEND, backend)
+                    self._indexes = self._restore(table, rebuild=True)
+                yield (change := Change(self._snapshot(table)))
+                if self._indexes is not None:
+                    self._indexes.commit(table, change.store.contents, afresh=backend is not None)
+                self._pending.mark(change.emptied)
+                self.manifest.upgrade(table, self.path)
+                sync([self.path / "indexes"])
+        except NoSpace:
+            with suppress(StoreError):  # what was written in vain would keep the disk full
+                self.sweep()
+            raise
 
     def _discard_successor(self) -> None:
         """An interrupted `rebuild -m` holds copies of the texts."""

@@ -34,27 +34,41 @@ def damage_at(path: Path) -> list[Damage]:
     read_marker(path)
     try:
         with closing(Store(path)) as store:
-            return store.read(damage_in)
+            return damage_in(store)
     except StoreError as error:
         return [Damage(_problem(error), "Restore the store from a copy.")]
 
 
-def damage_in(store: Snapshot) -> list[Damage]:
-    if not store.table.is_intact():  # nothing that it says can be trusted then
+def damage_in(store: Store) -> list[Damage]:
+    """One long pass keeps no writer waiting. Only what it suspects is checked again, against a settled commit."""
+
+    def suspects(snapshot: Snapshot) -> tuple[list[Record], bool] | None:
+        if not snapshot.table.is_intact():  # nothing that it says can be trusted then
+            return None
+        records = [record for record in snapshot.contents.records() if any(_of_document(snapshot, record))]
+        return records, any(_of_indexes(snapshot, records))
+
+    def confirmed(snapshot: Snapshot) -> list[Damage]:
+        found = [one for record in records if snapshot.contents.holds(record) for one in _of_document(snapshot, record)]
+        return found + list(_of_indexes(snapshot, records) if indexes else ())
+
+    if (suspected := store.glance(suspects)) is None:
         return [Damage(f"The catalog of {store.path} does not match its checksum.", _RESTORE)]
-    records = store.contents.records()
-    found = [damage for record in records for damage in _of_document(store, record)]
+    records, indexes = suspected
+    return store.read(confirmed)
+
+
+def _of_indexes(store: Snapshot, hurt: list[Record]) -> Iterator[Damage]:
+    skipped = {record.folder for record in hurt}
     try:
         store.indexes.require_intact()
-        hurt = {damage.document for damage in found}
-        for record in records:
-            if store.indexes.hidden is not None and record.role is None and record.id not in hurt:
+        for record in store.contents.records() if store.indexes.hidden is not None else ():
+            if record.role is None and record.folder not in skipped:
                 successors = store.indexes.successors[np.arange(record.address, record.addresses.stop - 1)]
                 if not np.array_equal(successors, store.open(record).tokens[1:]):
                     raise StoreError(f"The successors in {store.path / 'indexes'} differ from the stored tokens.")
-    except StoreError as error:
-        found.append(Damage(_problem(error), _REREAD))
-    return found
+    except (StoreError, OSError) as error:
+        yield Damage(_problem(error), _REREAD)
 
 
 def _of_document(store: Snapshot, record: Record) -> Iterator[Damage]:
@@ -66,6 +80,8 @@ def _of_document(store: Snapshot, record: Record) -> Iterator[Damage]:
                 yield Damage(f"{store.file(record, name)} {how}.", remedy, record.id)
             elif name == DATA:
                 store.whole_text(record)
+            elif name.startswith("cache") and store.contents.checksum(record, name) is None:
+                store.open(record).part(int(name.partition("-")[2]), store.channels)
         except (StoreError, OSError) as error:
             yield Damage(_problem(error), remedy, record.id)
 

@@ -1,7 +1,7 @@
 """Searches a tree on a GPU. The tree itself, its upkeep and its files stay the CPU's."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ with needs_extra("A tree on a GPU", "gpu"):
 
 _SHARE_OF_FREE = 0.7
 _SCRATCH_BYTES = 1 << 29
-_LEAST_POINTS = 4096  # with fewer, the CPU has finished before a GPU has been sent them
+_LEAST_POINTS = 2048  # with fewer, the CPU has finished before a GPU has been sent them
 _SCANNED_KEYS = 1 << 16
 
 Found = tuple[Tensor, Tensor]
@@ -65,12 +65,18 @@ class Gpu(Steps):
         if not all_fit or (self._keys is not None and self._keys.log is not log):
             self._keys = None
         self._nodes, self._holds_leaves = None if self._holds_leaves > fits else self._nodes, fits
-        with self._working():
-            self._mirror(nodes).refresh(leaves=fits)
-            if all_fit:
-                self._keys = self._keys or KeyMirror(log, self.device)
-                self._keys.refresh()
-        return all_fit
+        try:
+            with self._working():
+                self._mirror(nodes).refresh(leaves=fits)
+                if all_fit:
+                    self._keys = self._keys or KeyMirror(log, self.device)
+                    self._keys.refresh()
+            return all_fit
+        except torch.OutOfMemoryError:  # something else has taken the room
+            if not fits:
+                raise
+            self._budget_bytes = page_bytes + key_bytes * all_fit
+        return self.follow_up(nodes, log)
 
     def checked(self, queries: Tensor, dim: int, search: Callable[[Tensor], Found]) -> Found:
         """Refusing a bad value would wait for the host, so such a query finds nothing instead."""
@@ -196,10 +202,13 @@ class Gpu(Steps):
             self._nodes = NodeMirror(nodes, self.device)
         return self._nodes
 
-    def _working(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def _working(self) -> Iterator[None]:
         """Triton launches on the current device. A caller's inference mode and autocast must not reach the copies."""
-        stack = ExitStack()
-        stack.enter_context(torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast(self.device.type, enabled=False))
-        return stack
+        current = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        try:
+            with current, torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+                yield
+        except BaseException:
+            self.reset()  # they may be half brought up to date
+            raise

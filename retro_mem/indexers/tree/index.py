@@ -54,6 +54,8 @@ class TreeIndex(ApproximateIndex):
         if device_bytes is not None:
             as_count(device_bytes, "device_bytes", 1 << 60)
         with self._lock:
+            if self._gpu is not None:
+                self._gpu.reset()
             if str(device) == "cpu":
                 self._gpu = None
             else:
@@ -184,6 +186,7 @@ class TreeIndex(ApproximateIndex):
 
     def _delete(self, rows: Array) -> None:
         assert self._built is not None
+        self._built[0].steps = self._gpu or Steps()
         self._built[0].delete(rows)
 
     def _tune(self) -> float:

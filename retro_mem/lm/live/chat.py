@@ -33,6 +33,7 @@ class Chat:
 
     _stream: LiveStream
     _revision: int | None  # that of the stored conversation, unless another has changed it
+    _new_system: str | None  # this chat's system prompt, until the conversation has it
     _saved_resets: int
     _intact: bool  # whether the stream has read every turn to its end
 
@@ -42,7 +43,7 @@ class Chat:
         assert scope.conversation is not None
         self.name = scope.conversation
         self._engine, self._scope, self._store, self._tiers = engine, scope, scope.store, tiers
-        self._new_system, self._private, self._progress = system, not share, progress
+        self._system, self._private, self._progress = system, not share, progress
         self._lock = threading.Lock()
         self._store.read(lambda snapshot: snapshot.require_kind(self.name, conversation=True))
         self._resume()
@@ -114,8 +115,7 @@ class Chat:
     def _resume(self) -> None:
         """Starts from the checkpoint, if there is one, and reads at most a window of tokens."""
         self._revision, system, checkpoint, later = self._store.read(self._saved)
-        if self._new_system == system:
-            self._new_system = None
+        self._new_system = None if self._system == system else self._system
         opening = self._engine.template.opening(self._new_system or system)
         stream = LiveStream(
             self._engine, self._scope, Tiers(self._tiers.state, recall=False, knn=False), self._progress
@@ -140,7 +140,7 @@ class Chat:
         turns, later, reply = snapshot.contents.named(self.name), list[int](), list[int]()
         systems = [turn for turn in turns if turn.role == "system"]
         system = snapshot.open(systems[-1]).whole_text() if systems else None
-        if self._engine.bridge.recurrent and self._new_system not in (None, system):
+        if self._engine.bridge.recurrent and self._system not in (None, system):
             conversation.checkpoint_folder = None  # the old prompt is part of that state
         for turn in reversed(turns):
             if turn.folder == conversation.checkpoint_folder or len(later) >= self._engine.bridge.window:
