@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import RESULTS, SMALL_MODEL, save_results
+from common import RESULTS, SMALL_MODEL, anonymous_mb, save_results
 
 from retro_mem import Memory, read_file
 
@@ -56,11 +56,6 @@ def plant(book):
     return "".join(pieces) + book[done:], asked
 
 
-def anonymous_mb(pid):
-    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return found and int(found[1]) * 1024 / 1e6
-
-
 def add(store, text, model):
     """Runs the command, and samples its anonymous RAM against the tokens whose keys it has written."""
     with tempfile.TemporaryDirectory() as folder:
@@ -70,12 +65,12 @@ def add(store, text, model):
         command = [sys.executable, "-m", "retro_mem", "add", store, path, "--model", model, "--json"]
         process = subprocess.Popen(command, stdout=subprocess.PIPE)
         while process.poll() is None:
-            written = [file.stat().st_size for file in store.glob("documents/*/keys-0")]
+            written = len(list(store.glob("drafts/*/keys-*")))
             if (ram := anonymous_mb(process.pid)) and written:
-                samples.append((written[0], ram))
+                samples.append((written, ram))
             time.sleep(0.25)
         tokens = json.loads(process.stdout.read())[0]["tokens"]
-    by_token = [(size / samples[-1][0] * tokens, ram) for size, ram in samples]
+    by_token = [(size / max(samples)[0] * tokens, ram) for size, ram in samples]
 
     def peak(first, last):
         return round(max(ram for token, ram in by_token if first <= token <= last))

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from bench_book import anonymous_mb
-from common import RESULTS, SMALL_MODEL, save_results
+from common import RESULTS, SMALL_MODEL, anonymous_mb, save_results
 
 from retro_mem import Document, Memory, read_file
 from retro_mem.evaluation.tiers import full_losses

@@ -1,7 +1,12 @@
-"""What the benchmarks share: where results go, and what they ran on."""
+"""What the benchmarks share: where results go, what they ran on, and how to time and serve."""
 
 import json
 import platform
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,6 +28,28 @@ def save_results(name, results, folder=RESULTS, packages=("torch", "transformers
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps({"machine": machine, **results}, indent=1) + "\n")
+
+
+def timed(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def anonymous_mb(pid):
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return found and int(found[1]) * 1024 / 1e6
+
+
+@contextmanager
+def served(store):
+    """The command on a free port of loopback. Yields its URL and its process's id."""
+    command = [sys.executable, "-m", "retro_mem", "serve", store, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().split()[-1], server.pid
+        finally:
+            server.terminate()
 
 
 def byte_tokenizer():

@@ -143,7 +143,7 @@ def test_quick_commands_import_neither_torch_nor_numba(store, args):
 
 
 def test_the_manual_names_every_command_and_option():
-    pages = (Path(__file__).parent.parent / "docs" / name for name in ("cli.md", "evaluation.md", "training.md"))
+    pages = (Path(__file__).parent.parent / "docs").glob("*.md")
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     evaluations = {f"eval {name}": command for name, command in main.commands["eval"].commands.items()}
     for name, command in (main.commands | evaluations).items():
