@@ -1,6 +1,6 @@
 """Errors that a user can put right. Each message says what was found and what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -30,6 +30,12 @@ class ModelError(RetroMemError):
 
 class ModelMismatch(ModelError):
     """The store was built with another model."""
+
+
+def require_known_options(given: Iterable[str], known: Sequence[str], owner: str) -> None:
+    for name in given:
+        if name not in known:
+            raise InvalidInput(f"{owner} has no option {name!r}. It has {', '.join(known)}.")
 
 
 @contextmanager

@@ -30,9 +30,12 @@ name, dtype, new = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, local_files_only=True)
 ids = AutoTokenizer.from_pretrained(name, local_files_only=True)(sys.stdin.read(), return_tensors="pt").input_ids
 with torch.inference_mode():
-    model.generate(ids, min_new_tokens=int(new), max_new_tokens=int(new)) if int(new) else [model.base_model(part) for part in ids.split(512, 1)]
+    if int(new):
+        model.generate(ids, min_new_tokens=int(new), max_new_tokens=int(new))
+    else:
+        [model.base_model(part) for part in ids.split(512, 1)]
 """
-DISK = "import sys, pathlib; [path.read_bytes() for path in pathlib.Path(sys.argv[1]).rglob(sys.argv[2]) if path.is_file()]"
+DISK = "import sys, pathlib; [p.read_bytes() for p in pathlib.Path(sys.argv[1]).rglob(sys.argv[2]) if p.is_file()]"
 
 
 class Bench:
@@ -51,7 +54,9 @@ class Bench:
 
     def writing(self, text, new):
         ids = self.ids(text)
-        return lambda: self.engine.model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new)
+        return lambda: self.engine.model.generate(
+            ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new
+        )
 
     def replying(self, text, sources, new):
         """The stock model is handed the passages that ours recalled."""
@@ -71,7 +76,9 @@ class Bench:
         def ask(_):
             question = next(self._questions)
             answer = memory.ask(question, max_new_tokens=NEW_TOKENS)
-            return self.replying(question, [source.text for source in answer.sources], len(self.ids(answer.text)[0]) + 1)
+            return self.replying(
+                question, [source.text for source in answer.sources], len(self.ids(answer.text)[0]) + 1
+            )
 
         def perplexity(text):
             memory.perplexity(text)
@@ -111,12 +118,16 @@ class Bench:
         dtype = str(self.engine.model.dtype).removeprefix("torch.")
 
         def python(*arguments, text=""):
-            subprocess.run([sys.executable, *map(str, arguments)], input=text, text=True, capture_output=True, check=True)
+            subprocess.run(
+                [sys.executable, *map(str, arguments)], input=text, text=True, capture_output=True, check=True
+            )
 
         def with_model(name, new, *arguments, asks=False):
             def case(text):
                 text = next(self._questions) if asks else " ".join(text.split())
-                python("-m", "retro_mem", name, self.path, *arguments, *["--max-new-tokens", new] * (new > 0), text=text)
+                python(
+                    "-m", "retro_mem", name, self.path, *arguments, *["--max-new-tokens", new] * (new > 0), text=text
+                )
                 return lambda: python("-c", BARE, SMALL_MODEL, dtype, new, text=text)
 
             return case

@@ -33,7 +33,9 @@ def lines(args):
         memory.add(text[-20_000:])
         for batch in [Document(text[:80_000])], documents, [Document(text[80_000:160_000])]:
             start, tokens = time.perf_counter(), sum(added.tokens for added in memory.add_all(batch))
-            rates.append({"documents": len(batch), "tokens": tokens, "rate": round(tokens / (time.perf_counter() - start))})
+            rates.append(
+                {"documents": len(batch), "tokens": tokens, "rate": round(tokens / (time.perf_counter() - start))}
+            )
     return {"runs": rates, "ratio": round(2 * rates[1]["rate"] / (rates[0]["rate"] + rates[2]["rate"]), 2)}
 
 
@@ -66,7 +68,9 @@ def load(args):
     text, counts, ram_mb = read_file(args.paths[0]).text, collections.Counter(), []
     numbers = [str(40_009 + 3571 * n) for n in range(CLIENTS)]
     with tempfile.TemporaryDirectory() as folder, Memory(Path(folder) / "store", SMALL_MODEL) as memory:
-        memory.add_all(Document(f"The code of locker {n + 1} is {numbers[n]}.", f"locker-{n}") for n in range(1, CLIENTS, 2))
+        memory.add_all(
+            Document(f"The code of locker {n + 1} is {numbers[n]}.", f"locker-{n}") for n in range(1, CLIENTS, 2)
+        )
         with served(memory._store.path) as (url, pid), ThreadPoolExecutor(CLIENTS + 2) as pool:
             end = time.monotonic() + args.seconds
 
@@ -80,7 +84,9 @@ def load(args):
                     chunks = list(api.chat.completions.create(**options, stream=True, extra_body=extra))
                     answer = "".join(chunk.choices[0].delta.content for chunk in chunks)
                     seen = set(re.findall(r"\d{5}", answer + str([source["text"] for source in chunks[-1].sources])))
-                    counts.update(answers=1, own_number=numbers[n] in answer, mixed_up=bool(seen & set(numbers) - {numbers[n]}))
+                    counts.update(
+                        answers=1, own_number=numbers[n] in answer, mixed_up=bool(seen & set(numbers) - {numbers[n]})
+                    )
 
             def writer(add, start):
                 while time.monotonic() < end:
@@ -90,13 +96,21 @@ def load(args):
 
             api = openai.OpenAI(base_url=url, api_key="writer", max_retries=0)
             tasks = [pool.submit(client, n) for n in range(CLIENTS)] + [pool.submit(writer, memory.add, 0)]
-            tasks.append(pool.submit(writer, lambda text: api.post("add", body={"text": text}, cast_to=object), 200_000))
+            tasks.append(
+                pool.submit(writer, lambda text: api.post("add", body={"text": text}, cast_to=object), 200_000)
+            )
             while time.monotonic() < end:
                 ram_mb.append(anonymous_mb(pid))
                 time.sleep(1)
             errors = [repr(error) for task in tasks if (error := task.exception())]
         fifths = [round(float(part.mean())) for part in torch.tensor(ram_mb, dtype=float).tensor_split(5)]
-        return {"seconds": args.seconds, **counts, "errors": errors, "damage": len(memory.verify()), "ram_mb_by_fifth": fifths}
+        return {
+            "seconds": args.seconds,
+            **counts,
+            "errors": errors,
+            "damage": len(memory.verify()),
+            "ram_mb_by_fifth": fifths,
+        }
 
 
 def main():

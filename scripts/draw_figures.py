@@ -46,6 +46,38 @@ def index():
     figure.savefig(RESULTS.parent / "index.png", dpi=100)
 
 
+def training():
+    capacity, lengths, lookup, facts = (
+        json.loads((RESULTS / f"nn-{name}.json").read_text()) for name in ("capacity", "lengths", "lookup", "facts")
+    )
+    figure, axes = plt.subplots(2, 3, figsize=(13, 7.5), layout="constrained")
+    recalled, error, far, lone, batch, load = axes.flat
+    for ax, name, label in (recalled, "recall", "Share recalled"), (error, "error", "Error: 1 - cosine"):
+        for rule, found in capacity["rules"].items():
+            ax.plot(
+                [pairs / capacity["dim"] for pairs in capacity["pairs"]], found[name], "o-", label=rule, markersize=3
+            )
+        ax.set(title=f"Rules: {name}", xlabel="Pairs over dimensions", ylabel=label, xscale="log")
+    for store, found in lengths["stores"].items():
+        for name, by_length in found.items():
+            if name != "train_s":
+                style = "o-" if name == "store" else "x:"
+                far.plot(list(map(int, by_length)), list(by_length.values()), style, label=f"{store}, {name}")
+    far.set(title="Trained on up to 128 tokens", xlabel="Tokens", ylabel="Accuracy (%)", xscale="log")
+    for ax, tokens in (lone, "1"), (batch, "1024"):
+        for layer, color in ("tree", OURS), ("product", OTHERS[0]):
+            times = {int(slots): found[tokens][layer] for slots, found in lookup["microseconds"].items()}
+            ax.plot(list(times), list(times.values()), "o-", color=color, label=layer)
+        ax.set(title=f"Lookup in batches of {int(tokens):,}", xlabel="Slots", ylabel="µs", xscale="log", ylim=0)
+    for layer, found in facts["layers"].items():
+        load.plot(found["load_over_mean_by_percentile"], label=layer)
+    load.set(title="Load on the slots", xlabel="Percentile, busiest first", ylabel="Over the mean")
+    for ax in (recalled, far, lone, load):
+        ax.legend(fontsize=8)
+    figure.savefig(RESULTS.parent / "training.png", dpi=90)
+
+
 if __name__ == "__main__":
     recall()
     index()
+    training()

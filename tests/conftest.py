@@ -111,7 +111,8 @@ def run(tmp_path, monkeypatch):
     log = logging.getLogger("retro_mem")
     for name in ("handlers", "propagate"):  # so that the command's logging set-up is undone
         monkeypatch.setattr(log, name, getattr(log, name))
-    return lambda *args, **options: CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+    yield lambda *args, **options: CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+    log.setLevel(logging.NOTSET)
 
 
 def texts_of(memory):

@@ -353,7 +353,7 @@ def test_the_papers_protocol_gives_what_a_plain_reading_of_it_does(tmp_path, eva
 
 
 def test_the_real_harness_gets_the_stock_models_results_inside_the_window_and_reads_on_past_it(
-    tmp_path, tiny_folder, prose
+    tmp_path, tiny_folder, prose, run
 ):
     import lm_eval
     from lm_eval.tasks import TaskManager
@@ -396,3 +396,5 @@ def test_the_real_harness_gets_the_stock_models_results_inside_the_window_and_re
     written = tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :])
     assert samples["generate_until"][0]["resps"][0][0] == written.partition("e")[0]
     assert -math.inf < samples["loglikelihood_rolling"][1]["resps"][0][0] < -8 * len(tokenizer.encode(prose[:2000]))
+    task = "--tasks", tmp_path / "multiple_choice.yaml", "--limit", 1
+    assert "acc" in run("eval", "harness", "--model_args", f"pretrained={tiny_folder}", *task).stdout

@@ -216,4 +216,7 @@ def test_a_store_of_each_format_opens_whole(tmp_path, model, format):
         memory.add("The mill grinds rye.", id="mill")
         memory.forget("almanac")
         assert [passage.document for passage in memory.search("What does the mill grind?")] == ["mill", "café"]
-        assert memory.info()["format"] == FORMAT
+        assert (memory.info()["format"], memory.verify()) == (FORMAT, [])
+        memory.compact()
+        assert memory.generate("The café opens at", max_new_tokens=1).text == " seven"
+        assert memory.verify() == []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from retro_mem.errors import InvalidInput
+from retro_mem.errors import InvalidInput, require_known_options
 from retro_mem.indexers.inputs import as_count
 from retro_mem.kernels.simd import LANES
 
@@ -30,9 +30,7 @@ class TreeSettings:
 
     @staticmethod
     def named(settings: dict[str, Any]) -> "TreeSettings":
-        known = [field.name for field in fields(TreeSettings)]
-        for name in settings.keys() - set(known):
-            raise InvalidInput(f"A tree has no option {name!r}. It has {', '.join(known)}.")
+        require_known_options(settings, [field.name for field in fields(TreeSettings)], "A tree")
         return TreeSettings(**settings)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from retro_mem.errors import InvalidInput
+from retro_mem.errors import InvalidInput, require_known_options
 from retro_mem.indexers.inputs import as_count
 
 
@@ -22,9 +22,7 @@ class Tiers:
 
     @staticmethod
     def named(options: dict[str, Any]) -> "Tiers":
-        known = [field.name for field in fields(Tiers)]
-        for name in options.keys() - set(known):
-            raise InvalidInput(f"There is no option {name!r}. The tiers have {', '.join(known)}.")
+        require_known_options(options, [field.name for field in fields(Tiers)], "The memory")
         return Tiers(**options)
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from retro_mem.errors import InvalidInput
+from retro_mem.errors import InvalidInput, require_known_options
 from retro_mem.nn.rules.atlas import Atlas
 from retro_mem.nn.rules.base import Gates, Rule, State
 from retro_mem.nn.rules.delta import DeltaRule
@@ -28,7 +28,5 @@ RULES: dict[str, Callable[..., Rule]] = {
 def make_rule(name: str, heads: int, dim: int, /, **options: Any) -> Rule:
     if name not in RULES:
         raise InvalidInput(f"There is no rule {name!r}. Use one of {', '.join(RULES)}.")
-    known = list(inspect.signature(RULES[name]).parameters)[2:]
-    for option in options.keys() - set(known):
-        raise InvalidInput(f"The rule {name} has no option {option!r}. It has {', '.join(known)}.")
+    require_known_options(options, list(inspect.signature(RULES[name]).parameters)[2:], f"The rule {name}")
     return RULES[name](heads, dim, **options)
