@@ -61,8 +61,9 @@ def training():
     for store, found in lengths["stores"].items():
         for name, by_length in found.items():
             if name != "train_s":
-                style = "o-" if name == "store" else "x:"
-                far.plot(list(map(int, by_length)), list(by_length.values()), style, label=f"{store}, {name}")
+                points = zip(*((one["length"], one["accuracy"]) for one in by_length), strict=True)
+                label = {"none": "no store"}.get(store, store) + ("" if name == "model" else f", {name}")
+                far.plot(*points, "o-" if name == "model" else "x:", label=label)
     far.set(title="Trained on up to 128 tokens", xlabel="Tokens", ylabel="Accuracy (%)", xscale="log")
     for ax, tokens in (lone, "1"), (batch, "1024"):
         for layer, color in ("tree", OURS), ("product", OTHERS[0]):

@@ -169,6 +169,8 @@ def test_what_cannot_be_read_is_listed_and_the_rest_goes_in(run, tiny_folder):
         "cut.txt.gz": (gzip.compress(os.urandom(999).hex().encode())[:200], "Cannot read"),
         "scan.pdf": (pdf(), "OCR"),
         "fake.pdf": (b"Text.", "as a PDF"),
+        "titled.csv": (b"Stock report\n" + CSV.encode(), "must be the header"),
+        "padded.csv": (b"Stock report,\n" + CSV.encode(), "must be the header"),
         "cut.json": (b'[{"text": "One."}, {"te', "not valid JSON"),
         "raw.tsv": (b'id\ttext\n1\t"Open\n2\tclosed"\n', "runs on"),
         "rows.jsonl": (b'\n{"text": \n', "line 2"),

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice, zip_longest
 from typing import Any, TextIO
 
 from retro_mem.corpus.files import checked, decoding, kind_of, opened, read_text
@@ -15,6 +15,7 @@ from retro_mem.errors import InvalidInput
 from retro_mem.text import MAX_CHARACTERS
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"
+_HEADER_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -96,17 +97,19 @@ def _parsed(kind: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
 def _csv(lines: Iterator[str], separators: str) -> Iterator[tuple[int, Any]]:
     """The separator is the commonest in the header, unless a line such as Excel's sep=; names it."""
     first = next((line for line in lines if line.strip(",;\t \n")), "")
-    named = re.fullmatch(r"sep=(.)\n", first)
-    separator = named[1] if named else max(separators, key=first.count)
+    named, start = re.fullmatch(r"sep=(.)\n", first), [first, *islice(lines, _HEADER_LINES)]
+    # A first line that is neither one name nor several is a title, which the rows under it then show up.
+    sample = first if re.search(r'[,;\t]|^"?\w+"?$', first.strip()) else "".join(start)
+    separator = named[1] if named else max(separators, key=sample.count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))  # the module has no limit for one reader alone
-    lines, names = lines if named else chain([first], lines), dict[str, str]()
-    rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
-    for place, name in enumerate(next(rows, []), 1):
-        name = name.strip().lower()
+    rows = csv.reader(chain(start[bool(named) :], lines), delimiter=separator, strict=True, skipinitialspace=True)
+    header, names = [name.strip().lower() for name in next(rows, [])], dict[str, str]()
+    for place, name in enumerate(header, 1):
         names[f"{name} {place}".strip() if name in names else name] = ""
     for number, cells in enumerate(rows, 2):
-        if "".join(cells[len(names) :]).strip():
-            raise ValueError(f"row {number} has more cells than the header, which must be the first row")
+        # The first column may be an index with no name.
+        if any(cell.strip() and not name for name, cell in zip_longest(header[1:], cells[1:], fillvalue="")):
+            raise ValueError(f"row {number} has a cell under no column's name. The first row must be the header")
         if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise ValueError(f"row {number} has a quote that runs on into other rows")
         yield number, names | dict(zip(names, cells, strict=False))

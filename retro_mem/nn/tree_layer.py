@@ -38,7 +38,7 @@ class TreeMemoryLayer(SlotMemory):
         sparse: bool = True,
         *,
         beam: int | None = None,
-        balance: float = 0.002,
+        balance: float = 0.0005,
         ema: float = 0.5,
         refresh_every: int = 16,
     ) -> None:
