@@ -9,9 +9,10 @@ import sys
 import time
 
 import torch
-from conftest import texts_of
+from conftest import keys_of, texts_of
 
 from retro_mem import Memory
+from retro_mem.indexers.terms import find_terms
 from retro_mem.lm.calibration import sample_text
 
 PROSE = sample_text()
@@ -35,6 +36,13 @@ def work(memory, chooser, tell):
             tell(["add", held | {id: text}])
             memory.add(text, id)
         tell(None)
+
+
+def is_indexed(memory, id, word):
+    """Asked of the indexes, since a model with random weights may rank any passage first."""
+    record, (term,) = memory._store.record(id), find_terms(word)[0].hashes.tolist()
+    places = memory._store.read(lambda store: store.lexical().occurrences(term))
+    return any(place in record.addresses for place in places.tolist()) and keys_of(memory, id).any(1).all()
 
 
 def main(path, kills):
@@ -65,7 +73,8 @@ def main(path, kills):
                 assert found in allowed
                 assert fresh.verify() == []
                 for id, text in found.items():
-                    assert any(p.text.endswith(text.split()[-1]) for p in fresh.search(text.split()[-1], documents=id))
+                    assert is_indexed(fresh, id, text.split()[-1])
+                    assert fresh.search("anything", documents=id)[0].document == id
         memory.compact()
         assert len(os.listdir(f"{path}/documents")) == len(memory.documents())
         assert not os.listdir(f"{path}/pending") + os.listdir(f"{path}/drafts")

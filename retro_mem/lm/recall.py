@@ -175,12 +175,14 @@ def _rerank(engine: Engine, spans: list[Span], question: list[int]) -> None:
 
 def _side_by_side(engine: Engine, spans: Sequence[Span]) -> Stream:
     """Gives each span a row of the stream's batch."""
-    rows = []
-    for span in spans:
+    bridge, lengths = engine.bridge, [len(span.addresses) for span in spans]
+    shape = len(spans), max(lengths), bridge.layers, 2, bridge.kv_heads, bridge.head_dim
+    rows = torch.empty(shape, dtype=engine.model.dtype)
+    for own, span, length in zip(rows, spans, lengths, strict=True):
         stored = at_hand(engine, span)
         if stored is None:
             stored = span.reread = keys_and_values(engine, span.ids)
-        rows.append(stored.float())
+        own[:length], own[length:] = stored, 0
     stream = engine.prefix.fork()
-    stream.splice(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), [len(stored) for stored in rows])
+    stream.splice(rows, lengths)
     return stream.fork()

@@ -58,8 +58,8 @@ def losses(stream: Stream, ids: Tensor) -> Iterator[Tensor]:
 
 def _holder(snapshot: Snapshot, scope: Scope, text: str) -> str | None:
     """A document that has one of some excerpts from all through the text, word for word."""
-    sources = scope.sources(snapshot)
-    for start in np.unique(np.linspace(0, max(0, len(text) - _EXCERPT_CHARACTERS), _EXCERPTS, dtype=int)).tolist():
+    sources, count = scope.sources(snapshot), min(_EXCERPTS, 2 * len(text) // _EXCERPT_CHARACTERS + 1)
+    for start in np.unique(np.linspace(0, max(0, len(text) - _EXCERPT_CHARACTERS), count, dtype=int)).tolist():
         excerpt = text[start : start + _EXCERPT_CHARACTERS]
         pairs = find_terms(excerpt)[1].hashes.tolist()
         for source in sources:
