@@ -41,6 +41,9 @@ def main() -> None:
     retro-mem ask notes.mem "Who signs off?"
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # In bfloat16, torch keeps a kernel for each length of input, and its usual 1,024 of them take 650 MB.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
     log = logging.getLogger("retro_mem")
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = [_Notes()], False
