@@ -2,7 +2,7 @@
 
 python scripts/bench_store.py lines TEXT
 python scripts/bench_store.py open SMALL_STORE LARGE_STORE
-python scripts/bench_store.py load TEXT [--seconds N]
+python scripts/bench_store.py load TEXT [--seconds N] [--window N]
 
 `open` adds sentences to both stores, and forgets them afterwards.
 """
@@ -71,7 +71,10 @@ def load(args):
         memory.add_all(
             Document(f"The code of locker {n + 1} is {numbers[n]}.", f"locker-{n}") for n in range(1, CLIENTS, 2)
         )
-        with served(memory._store.path) as (url, pid), ThreadPoolExecutor(CLIENTS + 2) as pool:
+        with (
+            served(memory._store.path, "--window", str(args.window)) as (url, pid),
+            ThreadPoolExecutor(CLIENTS + 2) as pool,
+        ):
             end = time.monotonic() + args.seconds
 
             def client(n):
@@ -106,6 +109,7 @@ def load(args):
         fifths = [round(float(part.mean())) for part in torch.tensor(ram_mb, dtype=float).tensor_split(5)]
         return {
             "seconds": args.seconds,
+            "window": args.window,
             **counts,
             "errors": errors,
             "damage": len(memory.verify()),
@@ -119,6 +123,7 @@ def main():
     parser.add_argument("job", choices=jobs)
     parser.add_argument("paths", type=Path, nargs="+")
     parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--window", type=int, default=2048, help="of the server")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     print(results := jobs[args.job](args))

@@ -42,9 +42,9 @@ def anonymous_mb(pid):
 
 
 @contextmanager
-def served(store):
+def served(store, *options):
     """The command on a free port of loopback. Yields its URL and its process's id."""
-    command = [sys.executable, "-m", "retro_mem", "serve", store, "--port", "0"]
+    command = [sys.executable, "-m", "retro_mem", "serve", store, "--port", "0", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().split()[-1], server.pid

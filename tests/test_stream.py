@@ -4,6 +4,7 @@ from conftest import tiny_model
 
 from retro_mem import ModelError
 from retro_mem.lm.bridge import Bridge
+from retro_mem.lm.linear import for_a_lone_token
 from retro_mem.lm.stream import Stream
 from retro_mem.lm.window import Window
 from retro_mem.lm.writing import continuing
@@ -175,3 +176,14 @@ def test_a_model_that_would_run_wrongly_is_refused_by_name(family, changes):
     model = tiny_model(family, vocab_size=512, **changes)
     with pytest.raises(ModelError, match=type(model).__name__):
         Bridge(model, window=256)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_lone_tokens_products_are_torchs(dtype):
+    torch.manual_seed(0)
+    for linear in torch.nn.Linear(1024, 5001, dtype=dtype), torch.nn.Linear(32, 8, bias=False, dtype=dtype):
+        x = torch.randn(1, 1, linear.in_features, dtype=dtype)
+        with torch.inference_mode():
+            with for_a_lone_token([linear], dtype):
+                found = linear(x)
+            torch.testing.assert_close(found, linear(x), atol=1e-3, rtol=0.01)

@@ -7,6 +7,7 @@ S places count. The R queries of a group share each read.
 from retro_mem.kernels.jit import Array, inner
 from retro_mem.kernels.simd import LANES, floats, load, load_floats, prefetch, store, total
 
+BYTES_A_THREAD = 2 << 20  # the least for which another thread pays
 _AHEAD_BYTES = 2048
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from retro_mem.errors import ModelError
-from retro_mem.lm.linear import plain_linears, threaded
+from retro_mem.lm.linear import for_a_lone_token, plain_linears
 from retro_mem.lm.loading import context_tokens
 from retro_mem.lm.recurrent import Recurrent, is_recurrent, new_recurrent
 from retro_mem.lm.rotary import Rotary
@@ -157,14 +157,14 @@ class Bridge:
                 raise StopForward
             return inputs[0][:, -last:]
 
-        lone = ids.numel() == 1 and ids.is_cpu and self.model.dtype == torch.float32
+        lone = ids.numel() == 1 and ids.is_cpu
         token = _attend.set((attend, self._numbers))
         try:
             with (
                 self.running(),
                 _setting(self._config, "_attn_implementation", _IMPLEMENTATION),
                 self.model.get_output_embeddings().register_forward_pre_hook(before_logits),
-                threaded(self._linears if lone else []),
+                for_a_lone_token(self._linears if lone else [], self.model.dtype),
                 suppress(StopForward),
             ):
                 options: dict[str, Any] = {"use_cache": False}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from retro_mem.kernels.attention import add_weighted, logits_of
+from retro_mem.kernels.attention import BYTES_A_THREAD, add_weighted, logits_of
 from retro_mem.kernels.jit import Array, in_parallel
 from retro_mem.kernels.simd import LANES
 from retro_mem.lm.recurrent import Recurrent
@@ -17,7 +17,7 @@ from retro_mem.lm.recurrent import Recurrent
 # The CPU kernel computes masked scores too. In tiles, the early queries are spared the later keys.
 _CPU_QUERIES_AT_ONCE = 192
 _SPARE_TOKENS = 128
-_KERNEL_PLACES, _BYTES_A_THREAD = 512, 2 << 20  # the least for which our kernel, and another thread, pay
+_KERNEL_PLACES = 512  # the least for which our kernel pays
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Room:
     def attend(self, q: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         """For each group's queries [B, G, R, D]."""
         (k, v), queries = self._arrays, (q.float() * scale).flatten(0, 1).contiguous().numpy()
-        least = _BYTES_A_THREAD // (self.used * k[0, 0].nbytes) + 1
+        least = BYTES_A_THREAD // (self.used * k[0, 0].nbytes) + 1
         logits, output = np.empty((*queries.shape[:2], self.used), np.float32), np.zeros_like(queries)
         in_parallel(lambda a, b: logits_of(queries[a:b], k[a:b], logits[a:b]), len(k), least)
         weights = torch.from_numpy(logits).unflatten(0, q.shape[:2])

@@ -6,12 +6,14 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
 from retro_mem.lm.bridge import interruptible
 from retro_mem.server.refusals import Refusal
+
+_T = TypeVar("_T")
 
 Work = Callable[[Callable[[str], None]], Any]
 """Takes a function to call with each piece of text, and returns a result that is no string."""
@@ -76,7 +78,13 @@ class Lane:
 
 
 def _call_first(held: list[Callable[[], Any]]) -> Any:
-    return held[0]()
+    return on_own_thread(held[0])
+
+
+def on_own_thread(work: Callable[[], _T]) -> _T:
+    """A thread that has used torch keeps its OpenMP workers. More than there are cores slow down all."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def _tell(loop: asyncio.AbstractEventLoop, events: "asyncio.Queue[Any]", event: Any) -> None:

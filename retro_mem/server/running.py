@@ -33,8 +33,9 @@ def serve(
 ) -> None:
     """Until it is interrupted, or the server's `should_exit` is set."""
     from retro_mem.server.app import Api
+    from retro_mem.server.lanes import on_own_thread
 
-    memory.warm_up()
+    on_own_thread(memory.warm_up)
     with closing(Api(memory, settings)) as api:
         config = uvicorn.Config(
             api.app,

@@ -11,7 +11,8 @@ from retro_mem.nn.rules.base import Form, Gates, Rule, Tensors, checked_flag, de
 def _products(x: Tensor) -> Tensor:
     """Features whose inner product is the square of the vectors' own."""
     rows, columns = torch.triu_indices(x.shape[-1], x.shape[-1], 1, device=x.device)
-    return torch.cat([x.square(), 2**0.5 * x[..., rows] * x[..., columns]], dim=-1)
+    picks = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)  # indexing x would have a slow gradient
+    return torch.cat([x.square(), (2**0.5 * x @ picks[rows].T) * (x @ picks[columns].T)], dim=-1)
 
 
 FEATURES = {"identity": lambda x: x, "relu": torch.relu, "polynomial": _products}
