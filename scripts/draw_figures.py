@@ -58,6 +58,8 @@ def training():
                 [pairs / capacity["dim"] for pairs in capacity["pairs"]], found[name], "o-", label=rule, markersize=3
             )
         ax.set(title=f"Rules: {name}", xlabel="Pairs over dimensions", ylabel=label, xscale="log")
+        ax.set_xticks([0.25, 1, 4], ["1/4", "1", "4"])
+        ax.xaxis.set_minor_formatter(NullFormatter())
     for store, found in lengths["stores"].items():
         for name, by_length in found.items():
             if name != "train_s":

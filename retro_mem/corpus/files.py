@@ -81,7 +81,7 @@ def _decoded(file: IO[bytes], name: str, encoding: str) -> str:
 
 
 def _pdf_text(file: IO[bytes], name: str) -> str:
-    with needs_extra("Reading a PDF", "pdf", InvalidInput):
+    with needs_extra(f"Reading {name}", "pdf", InvalidInput):
         import pypdfium2
     try:
         with pypdfium2.PdfDocument(file) as pdf:

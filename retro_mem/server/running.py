@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from retro_mem.errors import InvalidInput, needs_extra
 from retro_mem.server.settings import MAX_CONNECTIONS, Settings
+from retro_mem.server.tidying import tidying
 
 with needs_extra("serve", "server"):
     import pydantic  # noqa: F401
@@ -36,7 +37,7 @@ def serve(
     from retro_mem.server.lanes import on_own_thread
 
     on_own_thread(memory.warm_up)
-    with closing(Api(memory, settings)) as api:
+    with closing(Api(memory, settings)) as api, tidying():
         config = uvicorn.Config(
             api.app,
             log_level="warning",
