@@ -115,7 +115,7 @@ def test_forks_that_read_a_token_at_a_time_leave_each_other_alone(bridge):
 @pytest.mark.parametrize(("rows", "dim", "reach", "slots"), [(1, 64, None, 7), (2, 16, 300, 0), (1, 80, None, 0)])
 @torch.inference_mode()
 def test_the_kernel_for_one_token_attends_as_torch_does(dtype, tolerance, rows, dim, reach, slots, monkeypatch):
-    monkeypatch.setattr("retro_mem.lm.window._BYTES_A_THREAD", 0)
+    monkeypatch.setattr("retro_mem.lm.window.BYTES_A_THREAD", 0)
     torch.manual_seed(0)
     q, k, v = (torch.randn(rows, heads, 601, dim).to(dtype) for heads in (6, 2, 2))
     window = Window(1, None)
