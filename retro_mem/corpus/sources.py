@@ -104,7 +104,8 @@ class Sources:
             matches = sorted(glob.glob(str(Path(*parts[len(fixed) :])), root_dir=root, recursive=True))
             if not (files := list(wanted_files([Path(os.path.normpath(root / match)) for match in matches], root))):
                 raise InvalidInput(f"No file matches {name}, apart from any that are hidden or git-ignored.")
-            self._files = {**self._files, **{file_id(file): _File(file) for file in files}, **self._files}
+            for file in files:
+                self._files.setdefault(file_id(file), _File(file))
         else:
             self._files[file_id(name)] = _File(Path(name), named=True)
 

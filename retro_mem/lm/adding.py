@@ -100,8 +100,10 @@ def add_entries(
 
 def _plan(store: Store, entry: Entry, cached: range) -> _Plan:
     old, reused = store.read(lambda snapshot: _old_version(snapshot, entry))
-    version = repr((digest(entry.text), store.manifest.model.fingerprint, store.manifest.profile))
-    draft = store.drafts.find(entry.id, version) if len(entry.tokens) > PART_TOKENS else Draft()
+    draft = Draft()
+    if len(entry.tokens) > PART_TOKENS:
+        version = repr((digest(entry.text), store.manifest.model.fingerprint, store.manifest.profile))
+        draft = store.drafts.find(entry.id, version)
     plan = _Plan(entry, cached, draft, old, reused)
     plan.jobs = {part: job for part in plan.parts if (job := plan.job(part, reused)).tokens and not draft.has(part)}
     return plan

@@ -38,9 +38,10 @@ def merge(target: Store, sources: Sequence[Store], engine: Callable[[], Engine],
             seen[id] = max(known, records, key=len)
     for source, versions in zip(sources, listed, strict=True):
         held = _versions(target)
-        _copy(
-            source, target, _missing(versions, held), engine, progress, target.manifest.keeps_keys_like(source.manifest)
-        )
+        if target.manifest.keeps_keys_like(source.manifest):
+            _copy_with_keys(source, target, _missing(versions, held), progress)
+        else:
+            _copy_by_reading(source, target, _missing(versions, held), engine, progress)
         for id, records in versions.items():
             status = "unchanged" if len(held.get(id, ())) >= len(records) else "added"
             yield Added(id, sum(record.tokens for record in records), status)  # type: ignore[arg-type]
@@ -65,7 +66,7 @@ def reread(store: Store, engine: Engine, backend: str | None, progress: bool) ->
                 generation, versions = store.generation(), _versions(store)
                 while stale := _stale(held := _versions(successor), versions):  # forgetting changes what quoted it
                     successor.forget(stale)
-                _copy(store, successor, _missing(versions, held), lambda: engine, progress, False)
+                _copy_by_reading(store, successor, _missing(versions, held), lambda: engine, progress)
                 done = store.become(successor, generation)
         store.close()
         shutil.rmtree(path, ignore_errors=True)
@@ -97,12 +98,9 @@ def _missing(versions: _Versions, held: _Versions) -> list[Record]:
     return sorted(missing, key=lambda record: (record.role is not None, record.address))
 
 
-def _copy(
-    source: Store, target: Store, records: list[Record], engine: Callable[[], Engine], progress: bool, with_keys: bool
+def _copy_by_reading(
+    source: Store, target: Store, records: list[Record], engine: Callable[[], Engine], progress: bool
 ) -> None:
-    if with_keys:
-        _copy_with_keys(source, target, records, progress)
-        return
     for run in in_runs(records, lambda record: record.tokens, _ROUND_TOKENS):
         entries = []
         for record in run:
@@ -117,7 +115,6 @@ def _copy(
 def _copy_with_keys(source: Store, target: Store, records: list[Record], progress: bool) -> None:
     manifest, lengths = target.manifest, [record.tokens for record in records]
     cached = plan_cache(manifest.model.channels, lengths, target.totals().cache_budget_bytes)
-    width = len(manifest.profile.key_heads) * manifest.model.head_dim + manifest.key_dim
     require_space(target, lengths, cached)
     target.make_folders()
     with progress_bar("Merging", sum(lengths), progress) as advance:
@@ -133,7 +130,7 @@ def _copy_with_keys(source: Store, target: Store, records: list[Record], progres
                         for part in parts_of(record.tokens * record.indexed):
                             shard = source.read(lambda s: _still_there(s, record).shard(record, part, part in parts))  # noqa: B023
                             assert shard is not None
-                            draft.put(part, Shard(shard.keys[:, :width].copy(), shard.cache))
+                            draft.put(part, Shard(shard.keys[:, : manifest.shard_width].copy(), shard.cache))
                         drafts.append((source.read(lambda s: _still_there(s, record).entry(record)), draft))  # noqa: B023
                     advance(record.tokens)
                 target.publish(drafts, None, lambda: source.read(lambda snapshot: snapshot.indexes.samples()))

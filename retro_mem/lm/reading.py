@@ -119,9 +119,8 @@ class _Flushes:
 
     def __init__(self, job: Job, manifest: Manifest, device: torch.device) -> None:
         model, pinned = manifest.model, device.type == "cuda"
-        width = len(manifest.profile.key_heads) * model.head_dim + manifest.key_dim
         self.job, self._pinned = job, pinned
-        self._keys = torch.empty(job.tokens, width, dtype=torch.float32, pin_memory=pinned)
+        self._keys = torch.empty(job.tokens, manifest.shard_width, dtype=torch.float32, pin_memory=pinned)
         self._cache = torch.empty(
             rows_for(job.tokens) * job.cached, model.channels, dtype=torch.uint8, pin_memory=pinned
         )

@@ -133,6 +133,11 @@ class Manifest:
     def key_dim(self) -> int:
         return 0 if self.projection is None else int(self.projection.shape[1])
 
+    @property
+    def shard_width(self) -> int:
+        """The values in one token's row of a shard's keys."""
+        return len(self.profile.key_heads) * self.model.head_dim + self.key_dim
+
     def keeps_keys_like(self, other: "Manifest") -> bool:
         """Whether the other store's keys and cache would serve in this one."""
         same_projection = self.projection is None or np.array_equal(self.projection, other.projection)  # type: ignore[arg-type]

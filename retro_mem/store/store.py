@@ -21,7 +21,7 @@ from retro_mem.storage.draft import Draft, Drafts
 from retro_mem.storage.files import PRIVATE_FOLDER, damaged, folder_bytes, reporting_full_disk, sync
 from retro_mem.storage.manifest import MARKER, Manifest, read_marker
 from retro_mem.storage.pending import Pending, if_free
-from retro_mem.storage.table import Table
+from retro_mem.storage.table import GENERATION, Table
 from retro_mem.store.entries import DocumentInfo, Entry
 from retro_mem.store.snapshot import Snapshot
 
@@ -197,9 +197,9 @@ class Store:
         Both are of no more use then. The other must be on the same file system, with no other writer.
         """
         with self._changing() as change:  # so that the marker is this release's
-            unchanged = change.store.table.get_json(b"generation", 0) == generation
+            unchanged = change.store.table.get_json(GENERATION, 0) == generation
         with self._database.alone() as ours, other._database.alone() as theirs:
-            if not unchanged or ours.get_json(b"generation") != generation + 1:
+            if not unchanged or ours.get_json(GENERATION) != generation + 1:
                 return False
             records = [record for table in (ours, theirs) for record in self._snapshot(table).contents.records()]
             self._pending.mark(record.folder for record in records)
